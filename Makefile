@@ -8,25 +8,28 @@ RELEASED = a30d62f60de6e7263dee4af93c308ecd1bfcf976
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 PROVIDER_DIR = $${CARGO_TARGET_DIR:-target}/tmp/provider
 DEBUG_DIR = $${CARGO_TARGET_DIR:-target}/debug
+HOST_ARCH := $(shell dpkg --print-architecture 2>/dev/null)
+ARCH = $(HOST_ARCH)
 # With the examples, the dependencies get the same features as in `make test`, and are not built twice.
 BUILD_ALL = cargo build --locked --workspace --bins --examples
 # Each commit draws its own pairs of faults, and a rerun of one commit draws the same.
 export VSUP_SEED ?= $(shell printf %d 0x$$(git rev-parse --short=12 HEAD 2>/dev/null || echo 1))
 
-.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-boot test-vm-join test-vm-long test-vm-changes test-vm-links test-vm-trixie bench lint
+.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-boot test-vm-join test-vm-arm64 test-vm-busybox test-vm-long test-vm-changes test-vm-links test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
 
 deb: target/xterm/xterm.js
 	@packaging/install-tools deb
-	rm -rf target/manual target/deb
+	@[ $(ARCH) = $(HOST_ARCH) ] || packaging/install-tools cross-$(ARCH)
+	rm -rf target/manual target/deb/*$(ARCH).* target/deb/unpacked
 	$(BUILD_ALL)
 	$(DEBUG_DIR)/examples/manual target/manual
-	binary=$$(packaging/build-static) && packaging/build-deb "$$binary" target/deb && \
-		packaging/build-deb --branch "$$binary" target/deb
-	lintian --fail-on error target/deb/*.deb
-	dpkg-deb --extract target/deb/vsup_*.deb target/deb/unpacked
+	binary=$$(packaging/build-static $(ARCH)) && packaging/build-deb "$$binary" target/deb && \
+		packaging/build-deb --branch "$$binary" target/deb && packaging/build-tarball "$$binary" target/deb
+	lintian --fail-on error target/deb/*_$(ARCH).deb
+	dpkg-deb --extract target/deb/vsup_*_$(ARCH).deb target/deb/unpacked
 	$(DEBUG_DIR)/examples/links target/deb/unpacked/usr/share/doc/vsup
 
 demo:
@@ -63,7 +66,7 @@ test-long:
 	git archive $(RELEASED) | tar -x -C $(RELEASED_DIR)
 	grep -q '^\[workspace]' $(RELEASED_DIR)/Cargo.toml || echo '[workspace]' >>$(RELEASED_DIR)/Cargo.toml
 	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
-	$(MAKE) test ONLY='--ignored --skip one_image:: --skip broken_systems::'
+	$(MAKE) test ONLY='--ignored --skip one_image:: --skip broken_systems:: --skip no_systemd::'
 
 # A client generated from the OpenAPI document, and schemathesis. Both are among the long tests too.
 test-api: api-tools
@@ -95,14 +98,29 @@ fuzz:
 test-vm: deb
 	@packaging/install-tools vm
 	$(SUDO) tests/vm/build-image target/vm/image$(SUITE:%=-%) $(SUITE)
-	tests/vm/run target/deb/vsup_*.deb target/vm/image$(SUITE:%=-%) $(STORIES)
+	tests/vm/run target/deb/vsup_*_amd64.deb target/vm/image$(SUITE:%=-%) $(STORIES)
 
 # Three machines boot one image and join, and one is approved in a browser.
 test-vm-join: deb
 	@packaging/install-tools vm
 	@packaging/install-tools disks
 	$(SUDO) tests/vm/build-image target/vm/image
-	VSUP_LAB_SECONDS=1500 $(MAKE) test ONLY='--ignored one_image::'
+	VSUP_LAB_SECONDS=1500 $(MAKE) test ONLY='--ignored one_image::three'
+
+# An arm64 machine, whose strongSwan is the plain charon, joins from an image and is rescued.
+test-vm-arm64:
+	$(MAKE) deb ARCH=arm64
+	@packaging/install-tools small-vm
+	@packaging/install-tools disks
+	$(SUDO) tests/vm/build-arm-image target/vm/arm-image
+	VSUP_LAB_SECONDS=1500 $(MAKE) test ONLY='--ignored one_image::an_arm64'
+
+# A machine with only a kernel, BusyBox, strongSwan, OpenSSH and vsup, under each of two inits.
+test-vm-busybox: deb
+	@packaging/install-tools small-vm
+	@packaging/install-tools test
+	$(SUDO) tests/vm/build-busybox-image target/vm/busybox-image
+	VSUP_LAB_SECONDS=900 $(MAKE) test ONLY='--ignored no_systemd::'
 
 # An appliance with a broken system, at an open site and then behind NAT with no UDP.
 test-vm-boot: deb
@@ -123,7 +141,7 @@ test-vm-changes:
 test-vm-links: deb
 	@packaging/install-tools vm
 	$(SUDO) tests/vm/build-image --links target/vm/links-image
-	tests/vm/run target/deb/vsup_*.deb target/vm/links-image links $(ONLY)
+	tests/vm/run target/deb/vsup_*_amd64.deb target/vm/links-image links $(ONLY)
 
 # Debian 13, which has strongSwan 6.
 test-vm-trixie:
@@ -141,5 +159,6 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --workspace --all-targets --all-features
+	packaging/check-dependencies
 	shellcheck $(SCRIPTS)
 	NODE_PATH=/usr/share/nodejs eslint --format unix crates/controller/src/web/assets tests/provider

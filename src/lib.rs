@@ -5,6 +5,7 @@
 mod boot;
 pub mod branch;
 pub mod cli;
+mod init;
 mod kit;
 mod probe;
 mod programs;

@@ -10,7 +10,7 @@ pub struct Target {
     pub seeds: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 10] = [
     Target {
         name: "vendor",
         run: vsup_versa::fuzz,
@@ -60,6 +60,17 @@ pub const TARGETS: [Target; 8] = [
             br#"{"clear":{"branch":"A","alarm":"branch-silent","who":"noc"}}"#,
             br#"{"summon":{"branch":"A","length":{"secs":3600,"nanos":0},"who":"noc"}}"#,
         ],
+    },
+    Target {
+        name: "heartbeat",
+        run: vsup_model::heartbeat::fuzz,
+        seeds: &[b"\0\0\0\x3c\x01\x02offertagcookie78summons"],
+    },
+    Target {
+        name: "join",
+        run: vsup_model::join::fuzz,
+        seeds: &[br#"{"hardware":{"serial":"SN-1","model":"Box","macs":["02:00:00:00:00:01"]},"disk_of":"B1",
+            "key":"0000000000000000000000000000000000000000000000000000000000000000"}"#],
     },
 ];
 

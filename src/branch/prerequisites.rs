@@ -19,7 +19,7 @@ use vsup_model::time::Moment;
 use vsup_policy::alarm_queue::ConsumerKey;
 use vsup_policy::branch::{AttemptId, Consumer, Event, Prerequisites, Update};
 use vsup_rescue::alarm::Notifier;
-use vsup_rescue::ipsec::charon;
+use vsup_rescue::ipsec::program::Program;
 use vsup_rescue::snapshot::{Snapshots, Store};
 
 use super::{BoxFiles, Daemon, Input, joined, upkeep};
@@ -41,7 +41,7 @@ impl Found {
         let is_another_box = stored.as_ref().is_ok_and(|stored| files.are_foreign(stored));
         Self {
             stored,
-            charon: charon::find(tunnel).map(drop),
+            charon: Program::find(tunnel).map(drop),
             fallbacks: files.fallbacks(),
             is_another_box,
         }

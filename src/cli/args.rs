@@ -56,6 +56,8 @@ pub enum Command {
     },
     /// Re-execute into the installed binary; services and the tunnel run on
     Upgrade,
+    /// Stop the services in order, end the supervisor, and wait for that; for an init's shutdown
+    Quit,
     /// Show what services printed
     Logs {
         /// A service, or `vsup`, `charon` or `undo`; all services by default

@@ -28,6 +28,9 @@ use vsup_rescue::helpers;
 use crate::branch::upkeep::job::UpkeepJob;
 
 pub fn main() -> ExitCode {
+    if crate::init::is_asked() {
+        crate::init::run()
+    }
     if let Some(went_well) = UpkeepJob::run_if_asked() {
         return if went_well { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
@@ -69,6 +72,7 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         Command::Reload { name: None } => orders::reload(session)?,
         Command::Reload { name: Some(name) } => orders::reload_service(session, name)?,
         Command::Upgrade => orders::upgrade(session)?,
+        Command::Quit => orders::quit(session)?,
         Command::Logs { name, tail } => logs::output(session, name, &tail)?,
         Command::Events { since, service, tail } => logs::events(session, since, service, &tail)?,
         Command::Tunnel => orders::tunnel(session)?,

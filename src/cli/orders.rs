@@ -1,11 +1,16 @@
 //! Commands that the running supervisor carries out.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Pid;
 use vsup_host::cli::out::{Cell, Tone, cell, seconds, table};
 use vsup_host::cli::{Exit, Session, out};
 use vsup_host::ipc::client::Unanswered;
+use vsup_host::ipc::{client, socket_path};
+use vsup_host::process::Identity;
 use vsup_model::login::LoginState;
 use vsup_model::name::ServiceName;
 use vsup_model::route::Step;
@@ -22,6 +27,8 @@ use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 /// How long to wait for the reply to a slow request, such as starting a service. It is generous,
 /// because the supervisor already limits each request with the timeouts in the config.
 const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
+/// An init goes on with its shutdown after so long.
+const QUIT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn service(session: &Session, order: Order) -> Result<()> {
     let service: Option<ServiceStatus> = session.ask(Request::Order(order), LONG_TIMEOUT)?;
@@ -66,6 +73,22 @@ pub fn upgrade(session: &Session) -> Result<()> {
     }
     let status = status::await_status(session, Duration::from_secs(30), |_| true);
     session.report(&status.context("the new binary did not come up")?, |_| "Upgraded".into())
+}
+
+pub fn quit(session: &Session) -> Result<()> {
+    let run_dir = session.dirs().run;
+    let socket =
+        client::connect(&run_dir).map_err(|_| Unanswered::NotRunning(socket_path(&run_dir)))?;
+    let pid = getsockopt(&socket, sockopt::PeerCredentials)?.pid();
+    let supervisor = Identity::of(pid).context("cannot find the supervisor's process")?;
+    drop(socket);
+    kill(Pid::from_raw(pid), Signal::SIGTERM).context("cannot signal the supervisor")?;
+    let began = Instant::now();
+    while supervisor.is_alive() {
+        ensure!(began.elapsed() < QUIT_TIMEOUT, "the supervisor is still stopping");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+    session.report(&(), |()| "Stopped".into())
 }
 
 pub fn tunnel(session: &Session) -> Result<()> {

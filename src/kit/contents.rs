@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use vsup_host::process::find_program;
 use vsup_rescue::ipsec::charon;
-use vsup_rescue::kit;
+use vsup_rescue::ipsec::program::Build;
 
 use crate::programs;
 
@@ -41,7 +41,10 @@ pub struct Contents {
 pub fn main_programs(charon: &Path) -> Vec<(&'static str, PathBuf)> {
     let installed = |name| Some((name, find_program(name)?));
     let others = ["sshd", "ssh", "busybox", "pppd"].into_iter().filter_map(installed);
-    [("vsup", VSUP.into()), (kit::CHARON, charon.to_owned())].into_iter().chain(others).collect()
+    [("vsup", VSUP.into()), (Build::of(charon).name(), charon.to_owned())]
+        .into_iter()
+        .chain(others)
+        .collect()
 }
 
 impl Contents {

@@ -131,12 +131,14 @@ fn a_branch_whose_clock_says_1970_or_2100_is_rescued() {
         let time = format!("@{year}-01-01 00:00:01");
         let settings = clock_at(&time).map(|(name, value)| format!("{name}='{value}'")).join(" ");
         let charon = write(
-            "charon",
+            "charon-in-the-past",
             format!("#!/bin/sh\nexport {settings}\ndate +%Y >/run/lab/year\nexec charon-systemd\n"),
         );
         std::fs::set_permissions(&charon, PermissionsExt::from_mode(0o755)).unwrap();
-        let mut branch =
-            Branch::new(&format!("tunnel: {{charon: /run/lab/charon}}\n{}", Branch::APP));
+        let mut branch = Branch::new(&format!(
+            "tunnel: {{charon: /run/lab/charon-in-the-past}}\n{}",
+            Branch::APP
+        ));
         branch.import(&controller.enroll("B1"));
         branch.start_as(branch.command("run").envs(clock_at(&time)));
         branch.crash("app", 4);

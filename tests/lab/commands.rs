@@ -140,3 +140,17 @@ fn events_show_each_failure_with_its_last_lines_and_the_mode_change() {
         assert!(read("branch.out").contains("WARN app failed: exit 7"));
     });
 }
+
+#[test]
+fn quit_returns_once_the_services_have_stopped() {
+    lab(|| {
+        let slow = "services:\n  app:\n    command: trap 'sleep 1; exit' TERM; touch /run/lab/up; while :; do sleep 0.1; done\n";
+        let mut branch = Branch::new(slow);
+        branch.start();
+        let app = branch.running("app");
+        until("its trap", || path("up").exists());
+        assert_eq!(branch.vsup("quit").succeeded(), "Stopped\n");
+        assert!(!is_alive(app) && !is_alive(branch.pid()));
+        branch.vsup("quit").refused(3, "vsup is not running");
+    });
+}

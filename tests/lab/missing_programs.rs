@@ -51,7 +51,9 @@ fn check_the_drill_and_the_alarm_name_what_charon_lacks() {
 fn check_fails_with_no_charon_on_a_branch_and_on_a_controller() {
     lab(|| {
         check_controller("").succeeded();
-        sh("mount --bind /dev/null /usr/sbin/charon-systemd");
+        sh(
+            "mount --bind /dev/null /usr/sbin/charon-systemd; mount --bind /dev/null /usr/lib/ipsec/charon",
+        );
         check_controller("").refused(78, "charon-systemd is not installed");
         let branch = Branch::new(Branch::APP);
         branch.vsup("check").refused(78, "charon-systemd is not installed");

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use nix::sys::signal::SIGHUP;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::rig::*;
 use crate::several_controllers::HUB;
@@ -171,5 +171,84 @@ fn a_new_branch_takes_the_offers_of_a_released_controller() {
         controller.vsup("rotate B1").succeeded();
         controller.until_listed("B1", |listed| listed["rotating"] == false);
         controller.until_listed("B1", |listed| listed["rescuable"] == true);
+    });
+}
+
+const CHECK_IN: &str = "check_in: 3s\n";
+
+/// Takes the changelog's steps, and asserts that neither a service nor a consumer notices.
+fn assert_upgrade_goes_unnoticed(
+    controllers: &[Controller],
+    branches: &[(&str, Branch)],
+    sink: &Sink,
+    config: impl Fn(u8, &str) -> String,
+) {
+    let until_all = |holds: &dyn Fn(&Value) -> bool| {
+        for controller in controllers {
+            for (name, _) in branches {
+                controller
+                    .until_listed(name, |listed| listed["rescuable"] == true && holds(listed));
+            }
+        }
+    };
+    let services = || Vec::from_iter(branches.iter().map(|(_, branch)| branch.running("app")));
+    until_all(&|listed| listed["version"] == "0.1.0");
+    let before = services();
+
+    install_built();
+    for (_, branch) in branches {
+        branch.vsup("upgrade").succeeded();
+        until_upgraded(branch.pid());
+    }
+    until_all(&|listed| listed["version"] == env!("CARGO_PKG_VERSION"));
+    for controller in controllers {
+        upgrade(controller);
+        controller.until_in_step();
+    }
+    for (controller, number) in controllers.iter().zip(1..) {
+        controller.reload_with(&config(number, &format!("{CHECK_IN}heartbeat: 2s\n")));
+    }
+    for (_, branch) in branches {
+        branch.until("a heartbeat", |status| status.0["heartbeat"].is_object());
+    }
+    // This takes longer than any branch may be silent.
+    controllers[0].hear(branches[0].0, 10);
+    until_all(&|listed| listed["alarms"] == json!([]));
+    assert_eq!(services(), before);
+    assert_eq!(Vec::from_iter(sink.posts().iter().map(Post::json)), [Value::Null; 0]);
+}
+
+#[test]
+#[ignore = "needs the released binary; `make test-long` builds it"]
+fn a_fleet_on_sqlite_is_upgraded_with_no_restart_and_no_page() {
+    lab(|| {
+        install_released();
+        let switch = Switch::new();
+        let sink = Sink::start(&switch.host("server", 50), "192.0.2.50:8080");
+        let login = operator_login();
+        let config = |_, more: &str| {
+            format!(
+                "{}{login}alarms: [{{webhook: 'http://192.0.2.50:8080/'}}]\n{more}",
+                Controller::MAIN
+            )
+        };
+        let controller = Controller::started(switch.host("main", 1), &config(1, CHECK_IN));
+        let hosts = [("B1", Host::BRANCH), ("B2", switch.host("second", 101))];
+        let branches = hosts.map(|(name, host)| (name, controller.checked_in_by(name, host)));
+        assert_upgrade_goes_unnoticed(&[controller], &branches, &sink, config);
+    });
+}
+
+#[test]
+#[ignore = "needs the released binary; `make test-long` builds it"]
+fn a_fleet_on_postgresql_is_upgraded_with_no_restart_and_no_page() {
+    lab(|| {
+        install_released();
+        let login = operator_login();
+        let fleet = Fleet::start(2, &format!("{login}{CHECK_IN}"));
+        let hosts = [("B1", Host::BRANCH), ("B2", fleet.switch.host("second", 101))];
+        let branches = hosts.map(|(name, host)| (name, fleet.branch(name, host)));
+        let config = |number, more: &str| Fleet::config(number, &format!("{login}{more}"));
+        assert_upgrade_goes_unnoticed(&fleet.controllers, &branches, &fleet.sink, config);
     });
 }

@@ -62,6 +62,20 @@ fn inodes() -> String {
 }
 
 #[test]
+fn a_kit_of_the_plain_charon_rescues_too() {
+    lab(|| {
+        sh("mount --bind /dev/null /usr/sbin/charon-systemd");
+        let site = Site::new("");
+        cover("/usr/lib/ipsec/charon", "junk");
+        site.branch.crash("app", 4);
+        let is_from_kit = |cause: &str| cause.contains("runs from the kit");
+        site.controller
+            .until_listed("B1", |listed| listed["cause"].as_str().is_some_and(is_from_kit));
+        assert_eq!(site.ssh("id -u").succeeded(), "0\n");
+    });
+}
+
+#[test]
 fn a_rescue_runs_from_the_kit_while_the_boxs_programs_are_broken() {
     lab(|| {
         let site = Site::new("");

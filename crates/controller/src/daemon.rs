@@ -21,7 +21,7 @@ use vsup_host::store::{held, lock, off_loop};
 use vsup_host::{process, sys};
 use vsup_model::config::command::Command;
 use vsup_model::failure::Exit;
-use vsup_rescue::ipsec::charon;
+use vsup_rescue::ipsec::program::Program;
 
 use crate::cli::check::validate;
 use crate::config::ControllerConfig;
@@ -47,7 +47,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(config_path: &Path) -> Result<()> {
     let config = ControllerConfig::load(config_path)?;
-    charon::find(&config.tunnel)?;
+    Program::find(&config.tunnel)?;
     sys::run_daemon(serve(config_path, config))
 }
 
@@ -222,7 +222,7 @@ async fn reloaded(path: &Path, reaper: &Reaper, program: &Path) -> Result<Contro
     let path = path.to_owned();
     blocking(move || {
         let config = ControllerConfig::load(&path)?;
-        charon::find(&config.tunnel)?;
+        Program::find(&config.tunnel)?;
         validate(&path, &config).map(|_| config)
     })
     .await

@@ -171,6 +171,23 @@ pub fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
 
+/// Reads `input` as a datagram, and as the fields of a beat and of an answer that a key has sealed.
+pub fn fuzz(input: &[u8]) {
+    let key = Key::new(b"fuzz");
+    assert_eq!(key.open_beat(input), None, "a beat opens that was not sealed");
+    assert_eq!(key.open_answer(input, input), None, "an answer opens that was not sealed");
+    let sealed = |context| key.seal(context, &[input]).unwrap_or_default();
+    let datagram = [&MARK[..], &key.handle().0.to_be_bytes(), &sealed(&MARK)].concat();
+    if let Some(beat) = key.open_beat(&datagram) {
+        assert_eq!(key.seal_beat(&beat).and_then(|again| key.open_beat(&again)), Some(beat));
+    }
+    let reply = [&MARK[..], &sealed(&datagram[..HEAD_BYTES])].concat();
+    if let Some(answer) = key.open_answer(&datagram, &reply) {
+        let again = key.seal_answer(&datagram, &answer);
+        assert_eq!(again.and_then(|again| key.open_answer(&datagram, &again)), Some(answer));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -183,6 +183,18 @@ impl SignedApplication {
     }
 }
 
+/// Reads `input` as an application, and signs what it could read, so that the limits are reached.
+pub fn fuzz(input: &[u8]) {
+    let Ok(application) = serde_json::from_slice::<Application>(input) else { return };
+    let key = BoxKey([7; 32]);
+    let application = Application { key: key.public(), ..application };
+    assert!(BoxKey([8; 32]).sign(&application).open().is_err(), "another key's signature passes");
+    if let Ok(opened) = key.sign(&application).open() {
+        assert_eq!(opened, application);
+        assert!(opened.chassis_id().is_some_and(|id| !id.contains(char::is_control)));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,7 +10,7 @@ use vsup_host::store::atomic::{self, Durability};
 use vsup_host::store::mounts;
 use vsup_model::config::dirs::Dirs;
 use vsup_model::config::{LoginKeys, Tunnel};
-use vsup_rescue::ipsec::charon;
+use vsup_rescue::ipsec::program::Program;
 
 use crate::boot;
 use crate::boot::image::{Busy, Image, WITH_PAYLOAD};
@@ -73,7 +73,7 @@ impl UpkeepJob {
         let _turn = take_turn(&self.dirs)?;
         let is_right = match self.task {
             Task::CheckKit => {
-                kit::check(&self.dirs, &charon::find(&self.tunnel)?)? == Checked::Current
+                kit::check(&self.dirs, &Program::find(&self.tunnel)?.path)? == Checked::Current
             }
             Task::KeepDraft => kit::keep_draft(&self.dirs).map(|()| true)?,
             Task::RemoveKit => kit::remove(&self.dirs).map(|()| true)?,

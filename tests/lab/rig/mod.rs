@@ -11,6 +11,7 @@ mod host;
 mod internet;
 mod isolation;
 mod login;
+mod machines;
 mod noc;
 mod orders;
 #[path = "../../support/postgres.rs"]
@@ -38,6 +39,7 @@ pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::{lab, labs};
 pub use login::{Login, OPERATOR, operator_login, own_etc, unsigned_request};
+pub use machines::{BOOT_TIME, TARGET, machine_lan, plug_in};
 pub use noc::{Laptop, NOC_URL, Reply, Visitor, certify, install_emulator, noc_config};
 pub use postgres::{Cluster, PASSWORD};
 pub use provider::Provider;

@@ -23,6 +23,7 @@ use vsup_host::process::Launch;
 use vsup_host::store::sealed::{Format, Sealed};
 use vsup_model::config::Esp;
 use vsup_rescue::ipsec::charon::{Charon, ConfigDir, EspIn, Profile};
+use vsup_rescue::ipsec::program::Program;
 use vsup_rescue::ipsec::settings::Section;
 use vsup_rescue::ipsec::vici::Hung;
 use vsup_rescue::ipsec::{charon, xfrm};
@@ -155,17 +156,14 @@ impl Responder {
         if self.charon.is_none() {
             let config = &self.gateway.config;
             let fleet = self.gateway.roster.branches.borrow().ids().len();
+            let program = Program::find(&config.tunnel)?;
             let dir = ConfigDir::prepare(
                 &config.dirs.run,
                 &profile(fleet),
                 EspIn::choose(config.tunnel.esp, None).await,
+                program.build,
             )?;
-            let charon = Charon::spawn(
-                &self.gateway.reaper,
-                launch,
-                &charon::command(&config.tunnel)?,
-                &dir,
-            )?;
+            let charon = Charon::spawn(&self.gateway.reaper, launch, &program, &dir)?;
             update_record(&self.gateway, |record| record.charon = Some(charon.record.clone()));
             self.charon = Some(charon);
         }
@@ -236,7 +234,7 @@ fn profile(fleet: usize) -> Profile {
         installs_routes: true,
         threads: 20,
         more_plugins: &[dhcp::PLUGIN],
-        extra: Section::default().with_section("charon-systemd", tuning),
+        extra: tuning,
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-fn socket_path(run_dir: &Path) -> PathBuf {
+pub fn socket_path(run_dir: &Path) -> PathBuf {
     run_dir.join("control")
 }
 

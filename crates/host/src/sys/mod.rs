@@ -3,6 +3,7 @@
 
 pub mod clock;
 pub mod devices;
+pub mod fatal_signals;
 pub mod fd;
 pub mod fork;
 pub mod oom;

@@ -102,7 +102,7 @@ impl Default for Maintenance {
 #[serde(default, deny_unknown_fields)]
 pub struct Tunnel {
     pub esp: Esp,
-    /// The path of `charon-systemd`, for a box that has it in an unusual place.
+    /// The path of `charon-systemd` or `charon`, for a box that has it in an unusual place.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub charon: Option<AbsolutePath>,
     /// Whether the branch, as a last resort, tries DHCP on every Ethernet port.

@@ -1,6 +1,4 @@
-//! Runs vsup's own instance of strongSwan's IKE daemon, charon. vsup uses the `charon-systemd`
-//! binary because, unlike `charon`, it has no fixed pid file, and Debian does not enforce its
-//! AppArmor profile.
+//! Runs vsup's own instance of strongSwan's IKE daemon, charon.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,13 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
-use vsup_host::process::{Child, Identity, Launch, Reaper, find_program};
+use vsup_host::process::{Child, Identity, Launch, Reaper};
 use vsup_host::store::atomic;
 use vsup_host::store::atomic::{Durability, PRIVATE};
-use vsup_model::config::command::Command;
-use vsup_model::config::{Esp, Tunnel};
+use vsup_model::config::Esp;
 use vsup_model::text::fingerprint;
 
+use super::program::{Build, Program};
 use super::settings::Section;
 use super::vici::Vici;
 use super::{vici, xfrm};
@@ -31,7 +29,6 @@ pub const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
 /// How long a stopping charon gets to notify the controller, which then frees the branch's address
 /// at once.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
-const CONFIG: &str = "strongswan.conf";
 const MAX_SOCKET_PATH: usize = 107;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +56,7 @@ pub struct Profile {
     pub installs_routes: bool,
     pub threads: u32,
     pub more_plugins: &'static [&'static str],
-    /// Further strongswan.conf settings, which are added to those from the template.
+    /// Further settings for charon's section of strongswan.conf.
     pub extra: Section,
 }
 
@@ -76,40 +73,27 @@ pub struct Charon {
     pub record: CharonRecord,
 }
 
-pub fn find(settings: &Tunnel) -> Result<PathBuf> {
-    match &settings.charon {
-        Some(path) => find_program(&path.to_string_lossy())
-            .with_context(|| format!("no charon: cannot run {}", path.display())),
-        None => find_program("charon-systemd")
-            .context("no charon: charon-systemd is not installed; install that package"),
-    }
-}
-
-/// The command that starts the box's own charon.
-pub fn command(settings: &Tunnel) -> Result<Command> {
-    Ok(Command::new(find(settings)?.to_string_lossy(), &[]))
-}
-
 /// A directory with a charon's config in it.
 pub struct ConfigDir {
     directory: PathBuf,
     esp: EspIn,
+    build: Build,
 }
 
 impl ConfigDir {
     /// Writes charon's config in a directory under `run_dir`. If that fails, uses the first of
     /// `/run`, `/dev/shm` and `/tmp` that is writable.
-    pub fn prepare(run_dir: &Path, profile: &Profile, esp: EspIn) -> Result<Self> {
-        let first = Self { directory: run_dir.join("charon"), esp };
+    pub fn prepare(run_dir: &Path, profile: &Profile, esp: EspIn, build: Build) -> Result<Self> {
+        let first = Self { directory: run_dir.join("charon"), esp, build };
         let Err(error) = first.write(profile) else { return Ok(first) };
         let name = format!("vsup-{:016x}", fingerprint(run_dir.as_os_str().as_encoded_bytes()));
-        Self::scratch(&name, profile, esp).map_err(|_| error)
+        Self::scratch(&name, profile, esp, build).map_err(|_| error)
     }
 
-    pub fn scratch(name: &str, profile: &Profile, esp: EspIn) -> Result<Self> {
+    pub fn scratch(name: &str, profile: &Profile, esp: EspIn, build: Build) -> Result<Self> {
         ["/run", "/dev/shm", "/tmp"]
             .into_iter()
-            .map(|scratch| Self { directory: Path::new(scratch).join(name), esp })
+            .map(|scratch| Self { directory: Path::new(scratch).join(name), esp, build })
             .find(|dir| dir.write(profile).is_ok())
             .context("no scratch directory takes a file")
     }
@@ -125,6 +109,8 @@ impl ConfigDir {
         let own = found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw();
         ensure!(own && found.mode() & 0o077 == 0, "{} is not private", directory.display());
         atomic::remove_if_present(&socket)?;
+        // The plain charon does not start if another process has the number in this file by now.
+        atomic::remove_if_present(&directory.join("charon.pid"))?;
 
         let libipsec = if self.esp == EspIn::Userspace { " kernel-libipsec!" } else { "" };
         let plugins = format!("{PLUGINS}{libipsec} {NETWORK_PLUGINS}");
@@ -136,12 +122,16 @@ impl ConfigDir {
             ("routing_priority", profile.table.priority.to_string()),
             ("install_routes", if profile.installs_routes { "yes" } else { "no" }.to_owned()),
             ("threads", profile.threads.to_string()),
-            ("socket", format!("unix://{}", socket.display())),
+            (
+                "socket",
+                format!("unix://{}", self.as_charon_sees(socket_name(self.build)).display()),
+            ),
         ];
-        let mut settings = Section::from_template(TEMPLATE, &values.map(|(k, v)| (k, Some(v))))?;
-        settings.0.extend(profile.extra.0.clone());
+        let mut settings = Section::from_template(TEMPLATE, &values.map(|(k, v)| (k, Some(v))))?
+            .with_section("charon", profile.extra.clone());
+        settings.0.iter_mut().for_each(|(name, _)| *name = self.build.name().into());
         atomic::replace(
-            &self.config(),
+            &directory.join(config_name(self.build)),
             settings.to_string().as_bytes(),
             PRIVATE,
             Durability::ThisBoot,
@@ -153,11 +143,28 @@ impl ConfigDir {
     }
 
     fn socket(&self) -> PathBuf {
-        self.directory.join("vici")
+        self.directory.join(socket_name(self.build))
     }
 
-    fn config(&self) -> PathBuf {
-        self.directory.join(CONFIG)
+    fn as_charon_sees(&self, name: &str) -> PathBuf {
+        match self.build {
+            Build::Systemd => self.directory.join(name),
+            Build::Plain => Path::new("/run").join(name),
+        }
+    }
+}
+
+fn config_name(build: Build) -> &'static str {
+    match build {
+        Build::Systemd => "strongswan.conf",
+        Build::Plain => "charon.conf",
+    }
+}
+
+fn socket_name(build: Build) -> &'static str {
+    match build {
+        Build::Systemd => "vici",
+        Build::Plain => "charon.vici",
     }
 }
 
@@ -165,12 +172,13 @@ impl Charon {
     pub fn spawn(
         reaper: &Reaper,
         launch: Launch,
-        command: &Command,
+        program: &Program,
         dir: &ConfigDir,
     ) -> Result<Self> {
         let mut launch = launch.with_sound_devices();
-        launch.set("STRONGSWAN_CONF", &dir.config().to_string_lossy());
-        let (child, _) = launch.spawn(reaper, command)?;
+        launch
+            .set("STRONGSWAN_CONF", &dir.as_charon_sees(config_name(dir.build)).to_string_lossy());
+        let (child, _) = launch.spawn(reaper, &program.command(&dir.directory))?;
         let process = child.identity().context("cannot read /proc")?;
         Ok(Self { child, record: CharonRecord { process, socket: dir.socket(), esp: dir.esp } })
     }
@@ -179,7 +187,8 @@ impl Charon {
         let mut child = Child::adopt(reaper, &record.process)?;
         // If charon's config was deleted, its VICI socket was deleted too, and vsup cannot control
         // that charon again. End the process.
-        if !record.socket.with_file_name(CONFIG).exists() {
+        let has_config = |build| record.socket.with_file_name(config_name(build)).exists();
+        if !has_config(Build::Systemd) && !has_config(Build::Plain) {
             child.signal(Signal::SIGTERM);
         }
         Some(Self { child, record })

@@ -6,6 +6,7 @@ pub mod connection;
 pub mod diagnosis;
 pub mod initiator;
 mod packet_probe;
+pub mod program;
 pub mod relay;
 mod revocation;
 pub mod sa;

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vsup_host::process::{Launch, Reaper};
-use vsup_model::config::command::Command;
 use vsup_model::config::input::InvalidFile;
 use vsup_model::config::{Esp, Tunnel};
 use vsup_model::snapshot::{Credential, Snapshot};
 
 use super::charon::{Charon, ConfigDir, EspIn, Profile};
+use super::program::Program;
 use super::settings::Section;
 use super::swanctl::{REQID, Secrets, Swanctl};
 use super::vici::Vici;
@@ -108,7 +108,7 @@ pub async fn examine_with(
 
 /// Starts the test charon. If the box cannot use ESP as `settings` ask, also returns the reason.
 async fn start_examiner(reaper: &Reaper, settings: &Tunnel) -> Result<(Examiner, Option<String>)> {
-    let program = charon::command(settings)?;
+    let program = Program::find(settings)?;
     let namespace = Namespace::create().ok();
     let kernel = xfrm::try_esp(namespace.as_ref()).await;
     let start = async |esp| Examiner::start(reaper, &program, namespace.as_ref(), esp).await;
@@ -146,14 +146,14 @@ struct Examiner {
 impl Examiner {
     async fn start(
         reaper: &Reaper,
-        program: &Command,
+        program: &Program,
         namespace: Option<&Namespace>,
         esp: EspIn,
     ) -> Result<Self> {
         // Set the `cfg` log level to 2. charon then logs each proposal that it loads, with the same
         // algorithm names as in its list of supported algorithms, so the two can be compared.
         let mut extra = Section::default().with("cfg", "2").with("log_level", "yes");
-        for outer in ["stderr", "filelog", "charon-systemd"] {
+        for outer in ["stderr", "filelog"] {
             extra = Section::default().with_section(outer, extra);
         }
         let profile = Profile {
@@ -164,7 +164,8 @@ impl Examiner {
             more_plugins: &[],
             extra,
         };
-        let dir = ConfigDir::scratch(&format!("vsup-check-{}", std::process::id()), &profile, esp)?;
+        let name = format!("vsup-check-{}", std::process::id());
+        let dir = ConfigDir::scratch(&name, &profile, esp, program.build)?;
         let log = Arc::new(File::from(memfd_create("charon", MFdFlags::MFD_CLOEXEC)?));
         let mut launch = Launch::default();
         launch.output = Some(log.clone());
@@ -186,7 +187,7 @@ impl Examiner {
         let last_line = said.lines().next_back().map(without_prefix);
         let cause = load_failures(&said).or(last_line.map(String::from));
         let cause = cause.unwrap_or_else(|| "it says nothing".into());
-        bail!("{} does not start on this box ({ending}): {cause}", program.program)
+        bail!("{} does not start on this box ({ending}): {cause}", program.path.display())
     }
 
     async fn verdicts(

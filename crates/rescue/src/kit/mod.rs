@@ -14,8 +14,6 @@ use serde::{Deserialize, Serialize};
 pub const INITRAMFS_HOME: &str = "/vsup";
 /// The kit's list of checksums, in the format of `sha256sum`.
 pub const SUMS: &str = "SHA256SUMS";
-/// The name of charon in a kit, whatever the box calls it.
-pub const CHARON: &str = "charon-systemd";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kit {

@@ -3,13 +3,14 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::{chroot, symlink};
+use std::os::unix::fs::{FileTypeExt, chroot, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{dup2_stderr, dup2_stdout};
 use vsup_model::config::command::Command;
 
 use super::Kit;
@@ -24,6 +25,7 @@ const NEW_ROOTS: [&str; 2] = ["/root", "/sysroot"];
 const IN_KIT: &str = "vsup-in-kit";
 const IN_ROOT: &str = "vsup-in-root";
 const WITHOUT_ETC: &str = "vsup-without-etc";
+const WITH_OWN_RUN: &str = "vsup-with-own-run";
 const NONE: Option<&str> = None;
 
 impl Kit {
@@ -89,6 +91,36 @@ pub fn without_etc(program: &str) -> Command {
     Command::new("/proc/self/exe", &[WITHOUT_ETC, "/", program])
 }
 
+/// The command that runs the plain charon, `program`, with `directory` in place of `/run`.
+pub fn with_own_run(directory: &Path, program: &str) -> Command {
+    Command::new("/proc/self/exe", &[WITH_OWN_RUN, &directory.to_string_lossy(), program])
+}
+
+fn replace_run(directory: &Path) -> Result<()> {
+    let bind = |from: &Path, to: &Path| {
+        mount(Some(from), to, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+    };
+    own_mounts()?;
+    // AppArmor takes away an inherited FIFO, unless that was opened by a name that the profile allows.
+    let fifo = fs::read_link("/proc/self/fd/2").ok();
+    let fifo = fifo.filter(|path| path.metadata().is_ok_and(|it| it.file_type().is_fifo()));
+    if let Some(fifo) = &fifo {
+        fs::write(directory.join("charon.log"), "")?;
+        bind(fifo, &directory.join("charon.log"))?;
+    }
+    bind(directory, Path::new("/run"))?;
+    // Some systems have a `/var/run` that is no link to `/run`.
+    if fs::canonicalize("/var/run").is_ok_and(|path| path != Path::new("/run")) {
+        bind(Path::new("/run"), Path::new("/var/run"))?;
+    }
+    if fifo.is_some() {
+        let log = fs::File::options().read(true).write(true).open("/run/charon.log")?;
+        dup2_stdout(&log)?;
+        dup2_stderr(&log)?;
+    }
+    Ok(())
+}
+
 /// Hides the box's `/etc` in a view. Its `ld.so.cache`, `ld.so.preload` or `openssl.cnf` may be what
 /// has broken the box's programs.
 pub fn hide_etc() {
@@ -96,8 +128,8 @@ pub fn hide_etc() {
         mount(Some("vsup-kit"), "/etc", Some("tmpfs"), MsFlags::empty(), Some("mode=755,size=1m"));
 }
 
-/// If this process was started by [`Kit::command`], [`in_root`] or [`without_etc`], becomes the program that they
-/// name, and returns only on failure. In any other process, returns `Ok` at once.
+/// If this process was started by one of this module's commands, becomes the program that it
+/// names, and returns only on failure. In any other process, returns `Ok` at once.
 pub fn become_if_asked() -> Result<()> {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let [job, dir, program, arguments @ ..] = &arguments[..] else { return Ok(()) };
@@ -109,6 +141,9 @@ pub fn become_if_asked() -> Result<()> {
     } else if job == WITHOUT_ETC {
         own_mounts().context("cannot hide /etc")?;
         hide_etc();
+    } else if job == WITH_OWN_RUN {
+        replace_run(dir.as_ref())
+            .context("cannot give the plain charon its own /run, which takes CAP_SYS_ADMIN")?;
     } else {
         return Ok(());
     }

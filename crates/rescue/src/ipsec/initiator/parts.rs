@@ -17,8 +17,7 @@ use crate::ipsec::charon::{Charon, ConfigDir, EspIn, Profile};
 use crate::ipsec::relay::Relay;
 use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
 use crate::ipsec::usability::Findings;
-use crate::ipsec::{charon, usability};
-use crate::kit;
+use crate::ipsec::{program, usability};
 use crate::net::namespace;
 use crate::wan::Claim;
 use crate::wan::rescue_namespace::RescueNamespace;
@@ -134,8 +133,8 @@ impl Context {
             esp => EspIn::choose(esp, namespace).await,
         };
         let program = match self.program.programs.kit() {
-            Some(kit) => kit.command(kit::CHARON),
-            None => charon::command(&settings)?,
+            Some(kit) => program::Program::of_kit(kit),
+            None => program::Program::find(&settings)?,
         };
         let profile = Profile {
             ports: (0, 0),
@@ -145,7 +144,7 @@ impl Context {
             more_plugins: &[],
             extra: Default::default(),
         };
-        let dir = ConfigDir::prepare(&self.program.dirs.run, &profile, esp)?;
+        let dir = ConfigDir::prepare(&self.program.dirs.run, &profile, esp, program.build)?;
         let mut launch = Launch::helper();
         launch.output = if is_quiet { None } else { self.program.output.for_helper(role.log) };
         self.wans.claim_tables();

@@ -1,0 +1,92 @@
+//! Keeps `vsup run` running, as vsup.service has systemd do.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use tokio::time::{sleep, timeout};
+use vsup_host::process::notify::Listener;
+use vsup_host::process::{Child, Reaper, find_program};
+use vsup_model::config::command::Command;
+
+use super::{on_console, say};
+
+const NOTIFY_SOCKET: &str = "/run/vsup-init/notify";
+/// Which process the supervisor is, for a process 1 that has started over.
+const IDENTITY: &str = "/run/vsup-init/supervisor";
+const OWN_BINARY: &str = "/proc/self/exe";
+const RESTART_AFTER: Duration = Duration::from_secs(1);
+const HUNG_AFTER: Duration = Duration::from_secs(30);
+/// The supervisor's start reads from disks, which may be slow.
+const START_TIMEOUT: Duration = Duration::from_secs(90);
+/// The supervisor stops the services in order, and each may take its own stop timeout.
+const STOP_TIMEOUT: Duration = Duration::from_secs(600);
+/// After so many short lives in a row, the installed binary takes turns with that of process 1.
+const BROKEN_AFTER: u32 = 4;
+
+pub struct Supervisor {
+    reaper: Reaper,
+    child: Option<Child>,
+}
+
+impl Supervisor {
+    /// Takes over the supervisor that this process had started before it started over.
+    pub fn find(reaper: &Reaper) -> Self {
+        let stored = std::fs::read(IDENTITY).unwrap_or_default();
+        let identity = serde_json::from_slice(&stored).ok();
+        Self { reaper: reaper.clone(), child: identity.and_then(|it| Child::adopt(reaper, &it)) }
+    }
+
+    pub async fn keep_running(&mut self) -> Infallible {
+        let mut short_lives = 0_u32;
+        loop {
+            let began = tokio::time::Instant::now();
+            let uses_own = short_lives >= BROKEN_AFTER && short_lives.is_multiple_of(2);
+            let installed = find_program("vsup").filter(|_| !uses_own);
+            let ending = self.run_once(installed.as_deref().unwrap_or(Path::new(OWN_BINARY))).await;
+            say(&ending.unwrap_or_else(|error| format!("{error:#}")));
+            short_lives =
+                if began.elapsed() < HUNG_AFTER { short_lives.wrapping_add(1) } else { 0 };
+            sleep(RESTART_AFTER).await;
+        }
+    }
+
+    pub async fn stop(&mut self) {
+        if let Some(child) = &mut self.child {
+            child.end(Signal::SIGTERM, STOP_TIMEOUT).await;
+        }
+    }
+
+    /// Returns how the supervisor has ended.
+    async fn run_once(&mut self, binary: &Path) -> Result<String> {
+        // With a full `/run` the supervisor still runs, though nobody then notices if it hangs.
+        let listener = Listener::bind(Path::new(NOTIFY_SOCKET)).ok();
+        if !self.child.as_mut().is_some_and(Child::is_running) {
+            let mut launch = on_console();
+            launch.set("NOTIFY_SOCKET", NOTIFY_SOCKET);
+            launch.set("WATCHDOG_USEC", &HUNG_AFTER.as_micros().to_string());
+            let command = Command::new(binary.to_string_lossy(), &["run"]);
+            let (child, _) = launch.spawn(&self.reaper, &command)?;
+            let _ = std::fs::write(IDENTITY, serde_json::to_vec(&child.identity())?);
+            self.child = Some(child);
+        }
+        let child = self.child.as_mut().context("no supervisor")?;
+        let pid = child.pid();
+        let hang = async {
+            let Some(listener) = listener else { return std::future::pending().await };
+            let mut limit = START_TIMEOUT;
+            while timeout(limit, listener.next(|sender| sender.pid() == pid)).await.is_ok() {
+                limit = HUNG_AFTER;
+            }
+        };
+        tokio::select! {
+            exit = child.wait() => Ok(format!("the supervisor has ended: {exit}")),
+            () = hang => {
+                child.kill().await;
+                Ok("the supervisor has hung, and is killed".into())
+            }
+        }
+    }
+}
