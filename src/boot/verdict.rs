@@ -99,7 +99,10 @@ pub fn check(session: &Session, wait: Duration, reboots: bool) -> Result<()> {
         checks.reboots += 1;
         // A reboot that is not counted could be repeated for ever.
         file.write(&checks)?;
-        programs::output(programs::command("systemctl").arg("reboot"))?;
+        match vsup_host::process::find_program("systemctl") {
+            Some(systemctl) => programs::output(programs::command(systemctl).arg("reboot"))?,
+            None => programs::output(&mut programs::command("reboot"))?,
+        };
     }
     bail!("this boot is not sound: {why}")
 }

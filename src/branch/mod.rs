@@ -67,12 +67,20 @@ const QUEUED_INPUTS: usize = 1024;
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Runs the supervisor. If `boot_limit` is set, vsup has started early in the boot: it starts no
-/// service until the system is ready, and treats a boot that takes longer than the limit as
-/// stalled.
-pub fn run(config_path: &Path, boot_limit: Option<Duration>) -> Result<()> {
+/// When the supervisor is first started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Started {
+    AtAnyTime,
+    /// With the system, so each boot has a supervisor from its start to its end.
+    AtBoot,
+    /// Likewise, and before systemd is ready. No service starts until it is, and a boot that takes
+    /// longer than this limit counts as stalled.
+    EarlyInBoot(Duration),
+}
+
+pub fn run(config_path: &Path, started: Started) -> Result<()> {
     sys::run_daemon(async {
-        let (daemon, inputs, _listening) = startup::start(config_path, boot_limit)?;
+        let (daemon, inputs, _listening) = startup::start(config_path, started)?;
         daemon.serve(inputs).await
     })
 }

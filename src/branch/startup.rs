@@ -40,7 +40,9 @@ use super::recorder::Recorder;
 use super::state_store::StateStore;
 use super::units::Units;
 use super::upkeep::Keeper;
-use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, changes, last_boot, runner};
+use super::{
+    BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, Started, boot, changes, last_boot, runner,
+};
 use crate::boot::early;
 use crate::boot::early::Trouble;
 use crate::kit::stand_in;
@@ -50,7 +52,7 @@ use crate::kit::stand_in;
 /// child that has exited before anything waits for its exit status.
 pub fn start(
     config_path: &Path,
-    boot_limit: Option<Duration>,
+    started: Started,
 ) -> Result<(Daemon, mpsc::Receiver<Input>, Listening)> {
     let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
     forward_signals(sender.clone())?;
@@ -81,7 +83,8 @@ pub fn start(
         env_values: Default::default(),
         dirs: dirs.clone(),
     });
-    let unmounted = if boot_limit.is_some() { mounts::missing_for(&dirs.state) } else { None };
+    let unmounted =
+        if started != Started::AtAnyTime { mounts::missing_for(&dirs.state) } else { None };
     if let Some(point) = &unmounted {
         let warning = format!("{} is not mounted, so vsup runs without state_dir", point.display());
         shared.warn("mount", Some(warning));
@@ -155,7 +158,7 @@ pub fn start(
         executable: stand_in.as_ref().map_or(executable, |stand_in| stand_in.installed.clone()),
         keeper,
         tracks_boots: unmounted.is_none()
-            && (boot_limit.is_some() || crate::boot::is_enabled(&config_path)),
+            && (started != Started::AtAnyTime || crate::boot::is_enabled(&config_path)),
         clock: restored.clock,
         state_store,
         snapshot_store,
@@ -190,7 +193,7 @@ pub fn start(
         Err(error) => Event::Unconfigured(error.to_string()),
     };
     let mut events = Vec::new();
-    if let Some(limit) = boot_limit {
+    if let Started::EarlyInBoot(limit) = started {
         tokio::task::spawn_local(boot::watch(shared.clone(), limit));
         events.push(Event::Boot(Boot::Waiting));
     }

@@ -26,6 +26,9 @@ pub enum Command {
         /// Start services once basic.target is reached; call the controller if not within this time
         #[arg(long, value_name = "DURATION")]
         wait_for_boot: Option<Period>,
+        /// For an init other than systemd: report how the last boot ended, and mind a late `state_dir`
+        #[arg(long, conflicts_with = "wait_for_boot")]
+        at_boot: bool,
     },
     /// Show the branch on one screen; exits 0 healthy, 1 degraded, 2 maintenance, 3 not running
     Status {

@@ -25,6 +25,7 @@ use vsup_model::config;
 use vsup_policy::branch::Order;
 use vsup_rescue::helpers;
 
+use crate::branch::Started;
 use crate::branch::upkeep::job::UpkeepJob;
 
 pub fn main() -> ExitCode {
@@ -47,8 +48,13 @@ fn run_command_line() -> Result<Exit> {
 
 fn run(command: Command, session: &Session) -> Result<Exit> {
     match command {
-        Command::Run { wait_for_boot } => {
-            crate::branch::run(&session.config, wait_for_boot.map(|limit| limit.0))?
+        Command::Run { wait_for_boot, at_boot } => {
+            let started = match wait_for_boot {
+                Some(limit) => Started::EarlyInBoot(limit.0),
+                None if at_boot => Started::AtBoot,
+                None => Started::AtAnyTime,
+            };
+            crate::branch::run(&session.config, started)?
         }
         Command::Status { name, wait } => {
             let wait = wait.map(|span| span.0).unwrap_or_default();

@@ -23,16 +23,19 @@ use vsup_model::config::command::Command;
 
 use supervisor::Supervisor;
 
+use crate::boot::safeguards;
+
 /// The image's own steps at boot, such as loading drivers and mounting disks.
 const START_SCRIPT: &str = "/etc/vsup/rc.start";
 /// After so long the supervisor starts all the same, so that the box can be rescued.
 const START_SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
 const FEED_EVERY: Duration = Duration::from_millis(500);
 
-/// Whether the kernel has started this binary by the name `init`.
+/// Whether the kernel has started this binary by the name `init`, or with no command.
 pub fn is_asked() -> bool {
-    let name = std::env::args_os().next().unwrap_or_default();
-    std::process::id() == 1 && Path::new(&name).ends_with("init")
+    let mut words = std::env::args_os();
+    let name = words.next().unwrap_or_default();
+    std::process::id() == 1 && (Path::new(&name).ends_with("init") || words.next().is_none())
 }
 
 pub fn run() -> ! {
@@ -53,6 +56,9 @@ async fn serve() -> Result<Infallible> {
     let mut keys = signal(SignalKind::interrupt())?;
     // The kernel refuses this in a container, which must leave the watchdog and the disks alone.
     let owns_machine = set_cad_enabled(false).is_ok();
+    if owns_machine && let Err(error) = safeguards::reboot_at_panic() {
+        say(&format!("{error:#}"));
+    }
 
     let reaper = Reaper::start()?;
     let mut supervisor = Supervisor::find(&reaper);

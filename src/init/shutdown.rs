@@ -11,11 +11,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use vsup_host::store::mount_table;
-use vsup_host::sys::watchdog;
+use vsup_host::sys::{spawn_thread, watchdog};
 
 use super::say;
 
 const GRACE: Duration = Duration::from_secs(5);
+const DISK_TIMEOUT: Duration = Duration::from_secs(120);
 const NONE: Option<&str> = None;
 
 pub async fn end_all_processes() {
@@ -36,6 +37,11 @@ pub fn finish(mode: RebootMode) -> Result<Infallible> {
     if mode != RebootMode::RB_AUTOBOOT {
         let _ = watchdog::disarm();
     }
+    // The tunnel is gone by now, so a dead disk must not keep the box from its reboot.
+    let _ = spawn_thread("deadline", move || {
+        std::thread::sleep(DISK_TIMEOUT);
+        let _ = reboot(mode);
+    });
     nix::unistd::sync();
     for mounted in mount_table::read().unwrap_or_default().iter().rev() {
         let read_only = MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;

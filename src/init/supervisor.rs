@@ -4,27 +4,30 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 use vsup_host::process::notify::Listener;
-use vsup_host::process::{Child, Reaper, find_program};
+use vsup_host::process::{Child, Reaper};
+use vsup_host::store::off_loop;
 use vsup_model::config::command::Command;
+use vsup_model::failure::Exit;
 
 use super::{on_console, say};
+use crate::kit::stand_in;
 
 const NOTIFY_SOCKET: &str = "/run/vsup-init/notify";
 /// Which process the supervisor is, for a process 1 that has started over.
 const IDENTITY: &str = "/run/vsup-init/supervisor";
-const OWN_BINARY: &str = "/proc/self/exe";
+const INSTALLED: &str = "/usr/bin/vsup";
+const OWN_BINARY: &str = "/proc/1/exe";
 const RESTART_AFTER: Duration = Duration::from_secs(1);
 const HUNG_AFTER: Duration = Duration::from_secs(30);
 /// The supervisor's start reads from disks, which may be slow.
 const START_TIMEOUT: Duration = Duration::from_secs(90);
 /// The supervisor stops the services in order, and each may take its own stop timeout.
 const STOP_TIMEOUT: Duration = Duration::from_secs(600);
-/// After so many short lives in a row, the installed binary takes turns with that of process 1.
-const BROKEN_AFTER: u32 = 4;
 
 pub struct Supervisor {
     reaper: Reaper,
@@ -40,15 +43,16 @@ impl Supervisor {
     }
 
     pub async fn keep_running(&mut self) -> Infallible {
-        let mut short_lives = 0_u32;
+        let installed = Path::new(INSTALLED);
         loop {
-            let began = tokio::time::Instant::now();
-            let uses_own = short_lives >= BROKEN_AFTER && short_lives.is_multiple_of(2);
-            let installed = find_program("vsup").filter(|_| !uses_own);
-            let ending = self.run_once(installed.as_deref().unwrap_or(Path::new(OWN_BINARY))).await;
-            say(&ending.unwrap_or_else(|error| format!("{error:#}")));
-            short_lives =
-                if began.elapsed() < HUNG_AFTER { short_lives.wrapping_add(1) } else { 0 };
+            let ending = self.run_once(&stand_in::binary_for(installed)).await;
+            if let Err(failure) = ending {
+                let failure = format!("{failure:#}");
+                say(&format!("the supervisor has failed: {failure}"));
+                spawn_local(off_loop(move || {
+                    stand_in::note_failure(installed, OWN_BINARY.as_ref(), &failure)
+                }));
+            }
             sleep(RESTART_AFTER).await;
         }
     }
@@ -59,15 +63,15 @@ impl Supervisor {
         }
     }
 
-    /// Returns how the supervisor has ended.
-    async fn run_once(&mut self, binary: &Path) -> Result<String> {
+    /// Fails unless the supervisor ends because it was told to.
+    async fn run_once(&mut self, binary: &Path) -> Result<()> {
         // With a full `/run` the supervisor still runs, though nobody then notices if it hangs.
         let listener = Listener::bind(Path::new(NOTIFY_SOCKET)).ok();
         if !self.child.as_mut().is_some_and(Child::is_running) {
             let mut launch = on_console();
             launch.set("NOTIFY_SOCKET", NOTIFY_SOCKET);
             launch.set("WATCHDOG_USEC", &HUNG_AFTER.as_micros().to_string());
-            let command = Command::new(binary.to_string_lossy(), &["run"]);
+            let command = Command::new(binary.to_string_lossy(), &["run", "--at-boot"]);
             let (child, _) = launch.spawn(&self.reaper, &command)?;
             let _ = std::fs::write(IDENTITY, serde_json::to_vec(&child.identity())?);
             self.child = Some(child);
@@ -82,11 +86,14 @@ impl Supervisor {
             }
         };
         tokio::select! {
-            exit = child.wait() => Ok(format!("the supervisor has ended: {exit}")),
-            () = hang => {
-                child.kill().await;
-                Ok("the supervisor has hung, and is killed".into())
-            }
+                    exit = child.wait() => {
+         ensure!(exit == Exit::Code(0), "{exit}");
+         Ok(())
         }
+                    () = hang => {
+                        child.kill().await;
+                        bail!("it has hung")
+                    }
+                }
     }
 }

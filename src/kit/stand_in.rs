@@ -2,7 +2,7 @@
 //!
 //! `vsup.service` looks for `vsup` in [`STAND_IN_DIR`] before `/usr/bin`. Each time that the unit
 //! stops, it runs the kit's `vsup stand-in`, which links the kit's binary there after four failures.
-//! None of this needs a shell or a library.
+//! None of this needs a shell or a library. Where vsup is process 1, that links its own binary there.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -27,11 +27,16 @@ pub fn note_stop(installed: &Path) -> Result<()> {
     if result == "success" {
         return Ok(atomic::remove_dir_if_present(STAND_IN_DIR.as_ref())?);
     }
-    let own = std::env::current_exe()?;
+    let ending = [result, variable("EXIT_STATUS")].join(" ");
+    note_failure(installed, &std::env::current_exe()?, ending.trim())
+}
+
+/// Has the binary `own` stand in for `installed`, if that has now failed too often.
+pub fn note_failure(installed: &Path, own: &Path, ending: &str) -> Result<()> {
     let sum = sums::of(installed).unwrap_or_default();
     let runs = vsup_host::process::find_program(&installed.to_string_lossy()).is_some();
     // The kit's copy of the same binary would fail in the same way.
-    if file("vsup").exists() || (runs && sum == sums::of(&own)?) {
+    if file("vsup").exists() || (runs && sum == sums::of(own)?) {
         return Ok(());
     }
     fs::create_dir_all(STAND_IN_DIR)?;
@@ -44,15 +49,19 @@ pub fn note_stop(installed: &Path) -> Result<()> {
     if failures.len() < restarts {
         return Ok(fs::write(file("failures"), serde_json::to_vec(&failures)?)?);
     }
-    let ending = [result, variable("EXIT_STATUS")].join(" ");
+    let spare = if own.starts_with("/proc") { "the vsup of process 1" } else { "the kit's vsup" };
     let reason = format!(
-        "{} has failed {restarts} times ({}), so the kit's vsup runs; mend it, and run `vsup upgrade`",
-        installed.display(),
-        ending.trim()
+        "{} has failed {restarts} times ({ending}), so {spare} runs; mend it, and run `vsup upgrade`",
+        installed.display()
     );
     fs::write(file("reason"), serde_json::to_vec(&(installed, reason))?)?;
     atomic::remove_if_present(&file("failures"))?;
     Ok(symlink(own, file("vsup"))?)
+}
+
+/// The binary to start: the stand-in if there is one, and otherwise `installed`.
+pub fn binary_for(installed: &Path) -> PathBuf {
+    Some(file("vsup")).filter(|link| link.exists()).unwrap_or(installed.into())
 }
 
 /// What this vsup stands in for, if it was started as `executable` for that.

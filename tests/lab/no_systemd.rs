@@ -24,8 +24,8 @@ struct SmallBox {
 }
 
 impl SmallBox {
-    /// Boots with `init` as process 1, joins, and is rescued after four kills.
-    fn rescued_under(init: &str) -> Self {
+    /// Boots with the process 1 that `install_init` puts in place, joins, and is rescued after four kills.
+    fn rescued_under(install_init: &str) -> Self {
         let (controller, _switch) =
             Controller::main(&format!("{}check_in: 30s\nheartbeat: 3s\n", operator_login()));
         write("root/etc/vsup/image.yaml", crate::joining::image(&controller, "small"));
@@ -35,7 +35,7 @@ impl SmallBox {
         sh(&format!(
             "cd {DIR}/root; install -D etc/vsup/rc.start etc/init.d/rcS
              tar -xzf '{TARGET}'/deb/vsup-*-amd64.tar.gz --wildcards '*/bin/vsup' --transform 's,^[^/]*,usr,'
-             mkdir usr/sbin; ln -s {init} usr/sbin/init
+             mkdir usr/sbin; {install_init} usr/sbin/init
              find . | busybox cpio -o -H newc | cat '{TARGET}/vm/busybox-image/root.cpio' - >../initrd
              mkfs.ext4 -q ../disk 64M"
         ));
@@ -117,7 +117,7 @@ impl SmallBox {
 #[ignore = "needs the tarball and the guest's image; `make test-vm-busybox` runs it"]
 fn under_busyboxs_init() {
     lab(|| {
-        let small = SmallBox::rescued_under("/bin/busybox");
+        let small = SmallBox::rescued_under("ln -s /bin/busybox");
         small.assert_supervisor_returns_after("KILL");
         small.assert_reboots_and_powers_off_in_order();
     });
@@ -127,7 +127,7 @@ fn under_busyboxs_init() {
 #[ignore = "needs the tarball and the guest's image; `make test-vm-busybox` runs it"]
 fn with_vsup_as_process_1() {
     lab(|| {
-        let small = SmallBox::rescued_under("/usr/bin/vsup");
+        let small = SmallBox::rescued_under("cp usr/bin/vsup");
         let supervisor = small.run(&format!("echo {SUPERVISOR}"));
         small.run("kill -SEGV 1");
         until_ok("process 1 to start over", BOOT_TIME, || {
@@ -139,6 +139,14 @@ fn with_vsup_as_process_1() {
         small.assert_supervisor_returns_after("STOP");
         assert_eq!(small.run("cat /sys/class/watchdog/watchdog0/state"), "active\n");
         assert_eq!(small.run("ps -o ppid,stat | awk '$1 == 1 && $2 ~ /Z/'"), "");
+
+        small
+            .run(&format!("mv /usr/bin/vsup /tmp; echo junk >/usr/bin/vsup; kill -9 {SUPERVISOR}"));
+        until_ok("the stand-in", BOOT_TIME, || {
+            let status = small.run("/tmp/vsup status || true");
+            status.contains("the vsup of process 1 runs").then_some(()).ok_or(status)
+        });
+        small.run("mv /tmp/vsup /usr/bin; vsup upgrade; test ! -e /run/vsup-stand-in/vsup");
         small.assert_reboots_and_powers_off_in_order();
     });
 }
