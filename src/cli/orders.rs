@@ -82,7 +82,9 @@ pub fn quit(session: &Session) -> Result<()> {
     let pid = getsockopt(&socket, sockopt::PeerCredentials)?.pid();
     let supervisor = Identity::of(pid).context("cannot find the supervisor's process")?;
     drop(socket);
-    kill(Pid::from_raw(pid), Signal::SIGTERM).context("cannot signal the supervisor")?;
+    kill(Pid::from_raw(pid), Signal::SIGTERM)
+        .map_err(std::io::Error::from)
+        .context("cannot signal the supervisor")?;
     let began = Instant::now();
     while supervisor.is_alive() {
         ensure!(began.elapsed() < QUIT_TIMEOUT, "the supervisor is still stopping");

@@ -86,14 +86,14 @@ impl Supervisor {
             }
         };
         tokio::select! {
-                    exit = child.wait() => {
-         ensure!(exit == Exit::Code(0), "{exit}");
-         Ok(())
+                exit = child.wait() => {
+            ensure!(exit == Exit::Code(0), "{exit}");
+            Ok(())
         }
-                    () = hang => {
-                        child.kill().await;
-                        bail!("it has hung")
-                    }
+        () = hang => {
+                    child.kill().await;
+                    bail!("it has hung")
                 }
+            }
     }
 }

@@ -25,7 +25,9 @@ fn a_time_at_the_edge_of_the_calendar_loses_no_alarm() {
         controller.end(SIGKILL);
         controller.start();
         assert!(controller.branches().iter().all(|listed| listed["alarms"][0] == MAINTENANCE));
-        until("the history", || controller.vsup("history A").succeeded().lines().count() == 3);
+        until("the history", || {
+            controller.vsup("history A").succeeded().matches("raised").count() == 3
+        });
     });
 }
 

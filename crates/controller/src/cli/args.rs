@@ -209,7 +209,7 @@ pub enum ControllerCommand {
         /// The branch
         #[arg(required_unless_present = "all", conflicts_with = "all")]
         branch: Option<String>,
-        /// Give a new key to every branch except the hubs
+        /// Give a new key to every branch and hub
         #[arg(long)]
         all: bool,
     },

@@ -10,7 +10,7 @@ use vsup_model::login::Login;
 use vsup_model::name::SnapshotName;
 use vsup_model::offer::{HeldSnapshot, LoginRules, Offer, OfferTag};
 use vsup_model::route::Route;
-use vsup_model::snapshot::Snapshot;
+use vsup_model::snapshot::{ControllerKey, Snapshot};
 
 use super::Supervisor;
 use crate::branch::check_in::{HeldOffer, UnstoredLogin, Update};
@@ -99,6 +99,14 @@ impl Supervisor {
         if is_replaced {
             check_ins.cycle = None;
             check_ins.update_problem = None;
+        }
+        // While a slow disk stored the update, a check-in may have begun to call a controller that
+        // the update has removed. No route leads there any more.
+        let controllers = || snapshots.iter().flat_map(|(_, snapshot)| &snapshot.controllers);
+        let is_listed =
+            |key: &ControllerKey| controllers().any(|controller| controller.key() == *key);
+        if is_own_update && !check_ins.cycle.iter().flat_map(|cycle| &cycle.calls).all(is_listed) {
+            check_ins.cycle = None;
         }
         // Forget the login keys that a controller offered but that are not on disk yet, if an
         // operator has replaced the snapshots. Also forget them if no snapshot has `check_in` set,

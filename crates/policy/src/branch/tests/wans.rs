@@ -210,6 +210,28 @@ fn offered_wans_that_do_not_work_are_refused_and_the_rest_of_the_offer_is_kept()
 }
 
 #[test]
+fn a_call_to_a_controller_that_an_update_removes_holds_up_no_check_in() {
+    let every_2s = |address| Snapshot {
+        check_in: "2s".parse().ok(),
+        ..Snapshot::clone(&snapshot(&[address], &[]))
+    };
+    let mut world = World::unstarted(APP);
+    import(&mut world, every_2s("192.0.2.1"));
+    world.offer = Some(Offer::without_key(every_2s("192.0.2.9")));
+    world.unstored = Some(Vec::new());
+    world.wait(span("3s"));
+    world.charon_hangs = true;
+    world.wait(span("3s"));
+    let update = world.unstored.take().unwrap();
+    assert_eq!(update.len(), 1);
+    world.charon_hangs = false;
+    world.log.clear();
+    world.carry_out(update);
+    world.wait(span("5s"));
+    assert!(!world.times("check in at 192.0.2.9").is_empty(), "{:?}", world.log);
+}
+
+#[test]
 fn a_standby_is_blamed_only_if_it_has_worked_and_another_wan_works() {
     let three = json!([{"interface": "wan0"}, {"interface": "wan1"}, {"interface": "unplugged"}]);
     let mut world = branch("", three);

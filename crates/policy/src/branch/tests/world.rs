@@ -53,6 +53,8 @@ pub struct World {
     pub log: Vec<(Moment, String)>,
     /// What a check-in is answered with.
     pub offer: Option<Offer>,
+    /// While this is `Some`, the disk stores no update, and keeps it here.
+    pub unstored: Option<Vec<Action>>,
     pub sent: Vec<(Destination, AlarmEvent)>,
     /// Each check-in that was sent: its time, its WAN and its report.
     pub check_ins: Vec<(Moment, String, HealthReport)>,
@@ -120,6 +122,7 @@ impl World {
             login: Some(Trial::Shell),
             log: Vec::new(),
             offer: None,
+            unstored: None,
             sent: Vec::new(),
             check_ins: Vec::new(),
             attempt_bytes: 0,
@@ -301,6 +304,10 @@ impl World {
                 });
                 let heard = heard.ok_or("no answer".into());
                 Some(Event::Beaten(Outcome { heard, bytes: vec![(wan, 175)] }.into()))
+            }
+            Action::StoreSnapshot(update) if self.unstored.is_some() => {
+                self.unstored = Some(vec![Action::StoreSnapshot(update)]);
+                None
             }
             Action::StoreSnapshot(Update { name, snapshot, .. }) => {
                 let snapshots = vec![(name, snapshot)];
