@@ -35,7 +35,7 @@ pub enum Command {
     Check,
     /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
     #[command(subcommand)]
-    Controller(ControllerCommand),
+    Controller(Box<ControllerCommand>),
 }
 
 #[derive(Subcommand)]

@@ -57,7 +57,7 @@ fn run_command_line() -> Result<Exit> {
     parse_and_run(arguments, |Cli { session, command }| {
         let outcome = match command {
             Command::Check => check_report::print(&session, check::examine(&session)),
-            Command::Controller(command) => run(&session, command),
+            Command::Controller(command) => run(&session, *command),
         };
         let Err(error) = outcome else { return Ok(Exit::Success) };
         let Some(refusal) = error.downcast_ref::<Error>() else { return Err(error) };

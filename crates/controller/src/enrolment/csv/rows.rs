@@ -89,7 +89,7 @@ impl Iterator for Rows<'_> {
                 }
                 Ok(true) if record.iter().all(|cell| plain(cell).is_empty()) => {}
                 Ok(true) => {
-                    let cells = record.iter().map(|cell| plain(cell)).collect();
+                    let cells = record.iter().map(plain).collect();
                     return Some(Ok(Row { number: self.number, cells }));
                 }
                 Err(_) => {
