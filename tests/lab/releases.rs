@@ -200,7 +200,10 @@ fn assert_upgrade_goes_unnoticed(
         branch.vsup("upgrade").succeeded();
         until_upgraded(branch.pid());
     }
+    // The lab's hosts share one installed binary, and the controllers are still the released ones.
+    install_released();
     until_all(&|listed| listed["version"] == env!("CARGO_PKG_VERSION"));
+    install_built();
     for controller in controllers {
         upgrade(controller);
         controller.until_in_step();
