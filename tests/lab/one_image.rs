@@ -135,7 +135,7 @@ fn an_arm64_machine_joins_and_is_rescued_by_a_confined_charon_beside_the_systems
         // With no firmware, the machine has no serial.
         let waiting = controller.until_in_list("pending --json", |_| true);
         controller
-            .vsup(&format!("approve {} B1", waiting["fingerprint"].as_str().unwrap()))
+            .vsup(&format!("approve {} B1", waiting["chassis_id"].as_str().unwrap()))
             .succeeded();
         controller.until_rescuable("B1");
 
