@@ -6,6 +6,9 @@ use crate::rig::*;
 
 const KIT: &str = "/run/lab/branch/state/kit";
 const NOT_READY: &str = "branch-rescue-not-ready";
+/// These tests wait for the tunnel to close. Check-ins that follow each other within seconds can
+/// keep it open, since each tries a login.
+const RARE_CHECK_INS: &str = "check_in: 1h\nheartbeat: 1s\n";
 
 struct Site {
     controller: Controller,
@@ -115,11 +118,12 @@ fn a_rescue_runs_from_the_kit_while_the_boxs_programs_are_broken() {
 #[test]
 fn a_healthy_box_that_needs_its_kit_says_so_and_can_be_summoned() {
     lab(|| {
-        let site = Site::new(Controller::CHECK_IN);
+        let site = Site::new(RARE_CHECK_INS);
         site.controller.until_listed("B1", |listed| listed["kit"] == json!({"state": "current"}));
         let before = inodes();
         // This sshd starts, and fails only when it is asked for a login.
         cover("/usr/sbin/sshd", "#!/bin/sh\necho OpenSSH_9\n");
+        site.controller.vsup("summon B1 --for 0s").succeeded();
         let listed =
             site.controller.until_listed("B1", |listed| listed["alarms"] == json!([NOT_READY]));
         assert!(
@@ -129,8 +133,8 @@ fn a_healthy_box_that_needs_its_kit_says_so_and_can_be_summoned() {
         site.branch.vsup("boot check").refused(1, "only from the kit");
         site.ssh("umount /usr/sbin/sshd").succeeded();
         site.controller.vsup("summon B1 --for 0s").succeeded();
+        site.branch.vsup("boot check --wait 60s").succeeded();
         site.controller.until_listed("B1", |listed| listed["alarms"] == json!([]));
-        site.branch.vsup("boot check --wait 30s").succeeded();
         assert_eq!(inodes(), before);
     });
 }
@@ -208,7 +212,7 @@ fn the_kits_shell_serves_when_the_box_has_none() {
 #[test]
 fn a_rescue_that_is_under_way_moves_to_the_kit_when_all_its_processes_die() {
     lab(|| {
-        let mut site = Site::new(Controller::CHECK_IN);
+        let mut site = Site::new(RARE_CHECK_INS);
         site.branch.vsup("maintenance enter").succeeded();
         site.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
         cover("$(find /usr/lib -name libcrypto.so.3 | head -n 1)", "junk");
