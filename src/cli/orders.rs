@@ -8,8 +8,8 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 use vsup_host::cli::out::{Cell, Tone, cell, seconds, table};
 use vsup_host::cli::{Exit, Session, out};
+use vsup_host::ipc::client;
 use vsup_host::ipc::client::Unanswered;
-use vsup_host::ipc::{client, socket_path};
 use vsup_host::process::Identity;
 use vsup_model::login::LoginState;
 use vsup_model::name::ServiceName;
@@ -77,8 +77,7 @@ pub fn upgrade(session: &Session) -> Result<()> {
 
 pub fn quit(session: &Session) -> Result<()> {
     let run_dir = session.dirs().run;
-    let socket =
-        client::connect(&run_dir).map_err(|_| Unanswered::NotRunning(socket_path(&run_dir)))?;
+    let socket = client::connect(&run_dir).map_err(|error| client::explain(error, &run_dir))?;
     let pid = getsockopt(&socket, sockopt::PeerCredentials)?.pid();
     let supervisor = Identity::of(pid).context("cannot find the supervisor's process")?;
     drop(socket);

@@ -64,7 +64,7 @@ async fn serve() -> Result<Infallible> {
     let mut supervisor = Supervisor::find(&reaper);
     let feeder = owns_machine.then(|| spawn_local(feed_watchdog()));
     let boot = async {
-        if std::env::var_os(fatal_signals::STARTED_OVER).is_some() {
+        if fatal_signals::has_started_over() {
             say("has started over after a fault of its own");
         } else {
             run_start_script(&reaper).await;

@@ -24,7 +24,7 @@ enum Strike {
 use Strike::{Act, Rescue, Script};
 
 /// The faults. The two of a pair strike in the order of this list.
-const FAULTS: [(&str, Strike); 43] = [
+const FAULTS: [(&str, Strike); 44] = [
     ("dns-dead", Act(Site::lose_dns)),
     ("first-controller-dead", Act(Site::list_a_dead_controller_first)),
     ("cable-moved", Act(Site::move_cable)),
@@ -46,6 +46,7 @@ const FAULTS: [(&str, Strike); 43] = [
     ("link-down", Script("ip link set wan0 down")),
     ("udp-blocked", Act(|site| site.internet.filter(NO_UDP))),
     ("esp-dropped", Act(|site| site.internet.filter(NO_ESP))),
+    ("charon-systemd-lost", Script("mount --bind /dev/null /usr/sbin/charon-systemd")),
     ("sshd-damaged", Script(DAMAGED_SSHD)),
     ("pam-damaged", Script(DAMAGED_PAM)),
     ("accounts-broken", Script(BROKEN_ACCOUNTS)),

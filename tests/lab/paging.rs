@@ -47,6 +47,8 @@ fn a_muted_branch_pages_nobody_until_it_outlasts_the_mute_and_an_ack_reaches_who
             [&inventory["acknowledged"]["hosts"], &inventory["cut_off"]["hosts"]],
             [&json!(["A"]), &json!([])]
         );
+        assert!(noc.vsup("ack A B").succeeded().ends_with(" of A, with the note: B\n"));
+        noc.vsup("clear --all --alarm branch-silnet").refused(1, "has no alarm branch-silnet");
         noc.vsup("clear --state acknowledged").succeeded();
         plain.got(MAINTENANCE, "cleared");
         assert!(plain.posts().iter().all(|post| post.json()["ack"].is_null()));

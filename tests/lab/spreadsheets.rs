@@ -107,10 +107,16 @@ fn a_sheet_gives_pppoe_and_a_budget_and_no_error_or_audit_entry_shows_a_password
         let unclosed =
             "branch,chassis_id,interface,pppoe_user,pppoe_password\nA,SN1,wan0,ann,\"x,\n";
         let tiny = sheet("", "", "").replace("20 MB", "20 kB");
-        for (sheet, cause) in [(unclosed, "is never closed"), (&tiny, "write 1MB or more")] {
+        let spilled = "branch,chassis_id,interface,pppoe_user,pppoe_password,vlan\n\
+                       A,SN1,wan0,ann,my,hunter2\n";
+        for (sheet, cause) in
+            [(unclosed, "is never closed"), (&tiny, "write 1MB or more"), (spilled, "quote it")]
+        {
             let refused = enrol(&controller, sheet, "");
             assert!(refused.code != 0 && refused.err.contains(cause), "{refused:?}");
+            assert!(!refused.err.contains("hunter2"), "{refused:?}");
         }
+        controller.vsup("enroll A --hub").refused(1, "cannot keep to a budget");
     });
 }
 

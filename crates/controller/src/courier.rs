@@ -211,10 +211,7 @@ impl Courier {
             self.queue.borrow_mut().collapse(|event| revoked.contains(&event.branch));
         }
         self.send_receipts(self.queue.borrow_mut().take_removed(), Fate::Settled);
-        // While this controller is cut off from the shared database, a branch may have cleared its
-        // alarm through another controller. In that case, repeat only the alarms of the branches
-        // that have a tunnel to this controller.
-        let is_sure = !term.is_alone() || self.link.store.config.database.is_none();
+        let is_sure = term.is_sure_of_all_alarms(&self.link.store.config);
         let branches = self.roster.branches.borrow();
         let is_known_active = |event: &&AlarmEvent| {
             let caller = event.via.as_ref().map(|via| via.address).or(event.management_ip);

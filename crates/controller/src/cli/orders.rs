@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use anyhow::{Result, bail, ensure};
 use vsup_host::cli::out::{Cell, Tone, cell, or_dash, table};
 use vsup_host::cli::{Misuse, Session, out};
+use vsup_model::alarm::Alarm;
 use vsup_model::text::printable;
 use vsup_model::time::brief;
 
@@ -19,8 +20,11 @@ pub fn ack(session: &Session, client: &Client, arguments: order_args::Ack) -> Re
     let order_args::Ack { branch, words, note, many } = arguments;
     let note = note.unwrap_or(words.join(" "));
     if let Some(name) = branch.clone().filter(|_| !many.is_used()) {
+        // The note is shown, since a second name would be taken for one.
+        let noted = format!(" of {name}, with the note: {note}");
+        let noted = if note.is_empty() { "".into() } else { printable(&noted) };
         return session.report(&client.call(Acknowledge { name, note })?, |done| {
-            done.acknowledged.iter().map(|alarm| format!("Acknowledged {alarm}\n")).collect()
+            done.acknowledged.iter().map(|alarm| format!("Acknowledged {alarm}{noted}\n")).collect()
         });
     }
     refuse_name_with_filters(&branch, &many, "; give a note as --note TEXT")?;
@@ -36,6 +40,10 @@ pub fn ack(session: &Session, client: &Client, arguments: order_args::Ack) -> Re
 pub fn clear(session: &Session, client: &Client, arguments: order_args::Clear) -> Result<()> {
     let order_args::Clear { branch, of_branch, alarm, many } = arguments;
     let alarm = alarm.or(of_branch);
+    if let Some(unknown @ Alarm::Unknown(_)) = alarm {
+        let known = Alarm::KNOWN.map(|alarm| alarm.to_string()).join(", ");
+        out::warnings(&[format!("this release has no alarm {unknown}; it has {known}")]);
+    }
     if let Some(name) = branch.clone().filter(|_| !many.is_used()) {
         return session.report(&client.call(Clear { name, alarm })?, |done| {
             done.cleared.iter().map(|alarm| format!("Cleared {alarm}\n")).collect()

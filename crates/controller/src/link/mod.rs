@@ -25,6 +25,7 @@ use vsup_host::logging::warnings::Warnings;
 use vsup_host::store::locked;
 use vsup_policy::alarm_queue::ConsumerKey;
 
+use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
 use crate::policy::pulses::Pulses;
 use crate::roster::Roster;
@@ -107,6 +108,12 @@ impl Standing {
 
     pub fn is_alone(&self) -> bool {
         matches!(self.source, Source::WorkingCopy(_))
+    }
+
+    /// While a member works alone, a branch may have cleared its alarm through another member. The
+    /// member is then sure only of the branches that have a tunnel to it.
+    pub fn is_sure_of_all_alarms(&self, config: &ControllerConfig) -> bool {
+        !self.is_alone() || config.database.is_none()
     }
 
     pub fn delivers_to(&self, consumer: &ConsumerKey) -> bool {

@@ -126,7 +126,8 @@ impl Operation for SummonMany {
     const ROUTE: (Method, &str) = (Method::Post, "summon");
 
     fn run(self, call: &mut Call) -> Result<Counted, Error> {
-        let order = Order::Summon(summons_length(self.length.as_deref())?);
+        let length = summons_length(self.length.as_deref())?;
+        let order = if length.is_zero() { Order::EndSummons } else { Order::Summon(length) };
         give(call, &self.target, &order, self.dry_run)
     }
 }
@@ -139,7 +140,7 @@ fn give(
 ) -> Result<Counted, Error> {
     let as_of = clock::wall();
     let actor = call.actor;
-    let is_about_alarms = !matches!(order, Order::Summon(_));
+    let is_about_alarms = !matches!(order, Order::Summon(_) | Order::EndSummons);
     let mut selection = target.chosen()?;
     // An incident's alarm about many branches, or about a member, is in no list and in no scope.
     let is_whole_incident = Target { incident: None, ..target.clone() }.selection()?
@@ -158,7 +159,11 @@ fn give(
     let names =
         if is_dry_run { rehearse(call, &ids, order)? } else { carry_out_all(call, &ids, order)? };
     if names.is_empty() && !is_dry_run {
-        let why = if is_about_alarms { "has such an active alarm" } else { "would hear a summons" };
+        let why = match order {
+            Order::Summon(_) => "would hear a summons",
+            Order::EndSummons => "is summoned",
+            _ => "has such an active alarm",
+        };
         let hint = "`vsup controller branches` shows what the filters match";
         return Err(Error::conflict(format!("no branch that matches {why}; {hint}")));
     }

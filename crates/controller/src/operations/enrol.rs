@@ -112,7 +112,7 @@ pub struct Rotate {
     pub name: String,
 }
 
-/// Gives every branch but the hubs a new key at its next check-in.
+/// Gives every branch a new key at its next check-in. With a scope, the hubs are left out.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RotateAll {}

@@ -3,7 +3,8 @@
 use vsup_model::alarm::{Alarm, AlarmState};
 use vsup_policy::context::Context;
 
-use super::ledger::{Audience, Ledger, Published, Subject};
+use super::ledger::{Ledger, Subject};
+use super::publishing::{Audience, Published};
 use super::record::{BranchRecord, Latest};
 
 impl Ledger {

@@ -16,6 +16,7 @@ pub mod old_key_alarm;
 pub mod orders;
 pub mod packed;
 pub mod presence;
+pub mod publishing;
 pub mod pulses;
 pub mod rate_limit;
 pub mod record;

@@ -7,7 +7,8 @@ use vsup_model::text::checked_text;
 use vsup_model::time::WallTime;
 
 use super::incident::{IncidentId, is_short_id};
-use super::ledger::{Audience, Ledger, Published};
+use super::ledger::Ledger;
+use super::publishing::{Audience, Published};
 use super::record::Latest;
 
 checked_text!(MuteId, |text| {

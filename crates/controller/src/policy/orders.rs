@@ -8,8 +8,9 @@ use vsup_model::time::{WallTime, brief};
 use vsup_policy::context::Context;
 
 use super::incident::IncidentId;
-use super::ledger::{Audience, Ledger, Published};
+use super::ledger::Ledger;
 use super::mute::{Mute, MuteId};
+use super::publishing::{Audience, Published};
 use super::record::Latest;
 
 pub enum Order {
@@ -20,6 +21,8 @@ pub enum Order {
     Clear(AlarmChoice),
     /// A length of zero ends a summons.
     Summon(Duration),
+    /// Applies only to a branch that is summoned.
+    EndSummons,
     Mute(Box<Mute>),
     /// Only tells the history of a branch that lists this mute that it has ended.
     Unmute(MuteId),
@@ -60,6 +63,12 @@ impl Order {
                 summon(cx, ledger, *length)?;
                 let what = format!("summoned for {}", brief(*length));
                 (Vec::new(), if length.is_zero() { "ended the summons".into() } else { what })
+            }
+            Self::EndSummons => {
+                let record = &ledger.record;
+                let is_in_force = record.summoned_until.is_some_and(|end| end > cx.wall);
+                let is_summoned = record.summons.map_or(is_in_force, |next| next.seconds > 0);
+                return is_summoned.then(|| Self::Summon(Duration::ZERO).apply(cx, ledger, who))?;
             }
             Self::Mute(mute) => {
                 ledger.list_mute(mute.id.clone());

@@ -69,14 +69,13 @@ impl Chores {
         }
         let source = standing.source()?.clone();
         let config = self.gateway.config.clone();
-        let is_sure = !standing.is_alone() || config.database.is_none();
+        let is_sure = standing.is_sure_of_all_alarms(&config);
         let roster = self.gateway.roster.clone();
         let mut muted = Vec::new();
         if ends_mutes {
             let source = source.clone();
             muted = blocking(move || source.read(mutes::with_muted_alarms)).await?;
         }
-        // While a member works alone, a branch may have cleared its alarm through another member.
         let table = || roster.branches.borrow();
         muted.retain(|id| is_sure || table().get(*id).is_some_and(|it| table().is_connected(&it)));
         blocking(move || {

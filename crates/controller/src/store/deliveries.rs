@@ -14,7 +14,7 @@ use vsup_policy::alarm_queue::ConsumerKey;
 use super::sql::Tx;
 use super::{branches, fleet, ledgers, members};
 use crate::config::{ControllerConfig, is_scoped};
-use crate::policy::ledger::{Audience, Published};
+use crate::policy::publishing::{Audience, Published};
 use crate::policy::record::Latest;
 
 /// How many events a consumer's queue may hold however small the fleet is. `capacity` adds an

@@ -35,7 +35,6 @@ pub fn ask<Answer: DeserializeOwned>(
     request: &impl Serialize,
     limit: Duration,
 ) -> Result<Answer> {
-    let socket = socket_path(run_dir);
     let exchange = || -> io::Result<Vec<u8>> {
         let mut stream = connect(run_dir)?;
         stream.set_read_timeout(Some(limit))?;
@@ -46,19 +45,27 @@ pub fn ask<Answer: DeserializeOwned>(
         Ok(line)
     };
     let line = exchange().map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => Hung(limit).into(),
+        _ => explain(error, run_dir),
+    })?;
+    anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp { has_read_request: true });
+    let answer: Result<Answer, Refusal> = serde_json::from_slice(&line)
+        .context("cannot read the answer; if vsup was updated, run `vsup upgrade`")?;
+    Ok(answer?)
+}
+
+/// Says what an error on the control socket of `run_dir` means.
+pub fn explain(error: io::Error, run_dir: &Path) -> anyhow::Error {
+    let socket = socket_path(run_dir);
+    match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-            Unanswered::NotRunning(socket.clone()).into()
+            Unanswered::NotRunning(socket).into()
         }
         // The kernel resets a Unix socket only if the other end was closed with data unread, so
         // these errors mean that the daemon never read the request.
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
             Unanswered::HungUp { has_read_request: false }.into()
         }
-        io::ErrorKind::WouldBlock => Hung(limit).into(),
         _ => anyhow!(error).context(format!("cannot use {}", socket.display())),
-    })?;
-    anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp { has_read_request: true });
-    let answer: Result<Answer, Refusal> = serde_json::from_slice(&line)
-        .context("cannot read the answer; if vsup was updated, run `vsup upgrade`")?;
-    Ok(answer?)
+    }
 }

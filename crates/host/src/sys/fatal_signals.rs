@@ -1,11 +1,16 @@
 //! Keeps process 1 from dying of its own fault, which would panic the kernel.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// The environment variable that is set in a process 1 that has started over.
-pub const STARTED_OVER: &str = "VSUP_INIT_STARTED_OVER";
+/// The whole environment of a process 1 that has started over.
+const STARTED_OVER: &CStr = c"VSUP_INIT_STARTED_OVER=1";
+
+pub fn has_started_over() -> bool {
+    let name = STARTED_OVER.to_str().ok().and_then(|entry| entry.strip_suffix("=1"));
+    name.and_then(std::env::var_os).is_some()
+}
 
 /// Has this process [`start_over`] on each signal that reports a fault. A panic ends in one of them.
 pub fn start_over_on_fault() -> nix::Result<()> {
@@ -26,7 +31,7 @@ pub fn start_over_on_fault() -> nix::Result<()> {
 /// again each second, while a hardware watchdog goes unfed.
 pub fn start_over() -> ! {
     let arguments = [c"init".as_ptr(), std::ptr::null()];
-    let environment = [c"VSUP_INIT_STARTED_OVER=1".as_ptr(), std::ptr::null()];
+    let environment = [STARTED_OVER.as_ptr(), std::ptr::null()];
     loop {
         // SAFETY: both arrays hold static C strings, and end in a null pointer.
         unsafe {

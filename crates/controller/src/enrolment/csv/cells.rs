@@ -39,12 +39,36 @@ const PLACEHOLDERS: [&str; 18] = [
     "same",
     "sameasabove",
 ];
+/// A piece of a password that is shorter than this gives little away, and would match any word.
+const SHORTEST_HIDDEN: usize = 3;
 
 pub fn applicant(
     columns: &Columns,
     delimiter: char,
     cells: &[String],
 ) -> Result<Applicant, String> {
+    read_row(columns, delimiter, cells).map_err(|problem| without_spill(columns, cells, problem))
+}
+
+/// A password that holds the separator, and has no quotes, spills into the next cell. So an error
+/// does not repeat that cell.
+fn without_spill(columns: &Columns, cells: &[String], problem: String) -> String {
+    let may_hold_password = |column: &Column| {
+        matches!(column, Column::Wan(_, WanField::PppoePassword | WanField::Proxy))
+            && !columns.cell(cells, column).is_empty()
+    };
+    let places = columns.places.iter().filter(|(column, _)| may_hold_password(column));
+    let mut next_cells = places.filter_map(|(_, at)| Some(cells.get(at + 1)?.trim()));
+    match next_cells.find(|next| next.len() >= SHORTEST_HIDDEN && problem.contains(next)) {
+        Some(next) => format!(
+            "{}; if the password before that cell holds the separator, quote it",
+            problem.replace(next, "...")
+        ),
+        None => problem,
+    }
+}
+
+fn read_row(columns: &Columns, delimiter: char, cells: &[String]) -> Result<Applicant, String> {
     if has_swallowed_a_row(columns, delimiter, cells) {
         return Err(
             "a quote that opens here has swallowed the next row; remove it, or close it".into()

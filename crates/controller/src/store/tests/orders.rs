@@ -139,6 +139,10 @@ fn an_order_for_an_incident_takes_only_its_alarms_and_only_those_that_were_count
         ["acknowledged branch-in-maintenance-mode", "cleared branch-in-maintenance-mode"]
     );
     assert_eq!(host.ask("summon_many", json!({"target": {"label": ["site=oslo"]}}))["count"], 3);
+    let end_all = json!({"target": {"all": true}, "for": "0s"});
+    assert_eq!(host.ask("summon_many", end_all.clone())["count"], 3);
+    let again = host.ask_as(&Actor::root("noc".into()), "summon_many", end_all).unwrap_err();
+    assert!(again.to_string().contains("no branch that matches is summoned"), "{again}");
     for target in [
         json!({}),
         json!({"q": " "}),
@@ -243,7 +247,7 @@ fn what_a_hub_relays_is_muted_by_label_stays_acknowledged_and_passes_a_gate_only
         )
     };
     let labels = Labels::from([("site".parse().unwrap(), "Oslo".into())]);
-    let verdict = |age: u64| {
+    let verdict = |age: Option<u64>| {
         let branch = json!({"branch": "H1", "chassis_id": "C1", "labels": {}, "rescuable": true,
             "version": "1", "is_healthy": true, "checked_in_ms_ago": age});
         let verdicts = serde_json::from_value(json!({"interval": "1h", "branches": [branch]}));
@@ -255,11 +259,13 @@ fn what_a_hub_relays_is_muted_by_label_stays_acknowledged_and_passes_a_gate_only
         let ledger = host.read(|tx| ledgers::load(tx, &id)).remove(0);
         Gate { since, now: crate::now(), interval: None }.objection(&ledger, None)
     };
-    verdict(60_000);
+    verdict(None);
+    assert!(objection().unwrap().ends_with("upgrade the hub"));
+    verdict(Some(60_000));
     let moved = AlarmEvent { alarm: Alarm::Moved, ..event("H1", 1, Raised) };
     relay(moved.clone());
     assert_eq!(objection().unwrap(), "it has not checked in since the gate began");
-    verdict(1000);
+    verdict(Some(1000));
     assert_eq!(objection(), None);
 
     host.ask("acknowledge", json!({"name": "H1"}));
