@@ -35,10 +35,8 @@ use crate::store::{arrivals, branches, enrolment, fleet, members};
 
 /// How long a branch that is summoned for a login keeps its tunnel. An open login keeps it longer.
 const SUMMONS: &str = "15m";
-/// How long after its tunnel has come up a slow box may take to check in.
-const CHECKS_IN_WITHIN: Duration = Duration::from_secs(10);
-/// How long after its check-in a tunnel that has no other use takes to close.
-const CLOSES_WITHIN: Duration = Duration::from_secs(2);
+/// How long a slow box may keep a tunnel that is only for a drill and a check-in.
+const ROUTINE_TUNNEL: Duration = Duration::from_secs(20);
 
 /// Gets a branch ready for a login, and summons it if it has no tunnel. Repeat this until the
 /// answer says that the branch is ready.
@@ -93,9 +91,9 @@ impl Operation for PrepareLogin {
         if let Some(tunnel) = tunnel {
             let checked_in = record.check_in.as_ref().map(|(time, _)| *time);
             let is_summoned = record.summoned_until > Some(now) && checked_in >= Some(tunnel.since);
-            let is_closing = record.raised(Alarm::Maintenance).is_none()
-                && !is_summoned
-                && checked_in.is_some_and(|time| may_be_closing(tunnel.since, time, now));
+            let is_of_hub = ledger.subject.hub_id.is_some();
+            let is_held = is_summoned || is_of_hub || record.raised(Alarm::Maintenance).is_some();
+            let is_closing = !is_held && checked_in.is_some() && may_be_closing(tunnel.since, now);
             return Ok(Prepared { is_ready: !is_closing, notice: None });
         }
         let beat = pulse.filter(|pulse| {
@@ -187,12 +185,10 @@ fn locate(
     Ok((ledger, tunnel))
 }
 
-/// Whether a healthy branch's tunnel, up `since` then, may be there only for a check-in.
-fn may_be_closing(since: WallTime, checked_in: WallTime, now: WallTime) -> bool {
-    let latest = since + CHECKS_IN_WITHIN;
-    let own_check_in = if checked_in >= since { checked_in.min(latest) } else { latest };
+/// Whether a healthy branch's tunnel, up `since` then, may be there only for a drill or a check-in.
+fn may_be_closing(since: WallTime, now: WallTime) -> bool {
     // A tunnel that seems to be from the future is at a member whose clock is ahead.
-    since <= now && now < own_check_in + CLOSES_WITHIN
+    since <= now && now < since + ROUTINE_TUNNEL
 }
 
 /// The longest that the branch should take to check in. Fails with the reason if it will not.
@@ -285,10 +281,7 @@ fn enrolled(tx: &Tx, id: BranchId) -> anyhow::Result<Branch> {
 fn a_login_waits_out_the_tunnel_of_a_slow_check_in() {
     let start = vsup_host::sys::clock::wall();
     let at = |seconds| start + Duration::from_secs(seconds);
-    let is_closing = |checked_in, now| may_be_closing(at(100), at(checked_in), at(now));
-    assert!(is_closing(0, 105), "its check-in has yet to arrive");
-    assert!(is_closing(105, 106), "its check-in has just arrived");
-    assert!(!is_closing(101, 104), "it has outlasted its check-in");
-    assert!(!is_closing(0, 112), "it is not for a check-in");
-    assert!(!is_closing(200, 200), "it has outlasted many");
+    assert!(may_be_closing(at(100), at(115)), "a slow box is still closing it");
+    assert!(!may_be_closing(at(100), at(121)), "it has outlasted a drill and a check-in");
+    assert!(!may_be_closing(at(100), at(99)), "its member's clock is ahead");
 }
