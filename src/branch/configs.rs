@@ -225,8 +225,10 @@ fn changes(old: &Config, new: &Config) -> Reloaded {
     for service in &new.services {
         match old.services.iter().find(|before| before.name == service.name) {
             None => changes.added.push(service.name.to_string()),
-            Some(before) if before.run().is_some() && before.run() != service.run() => {
-                changes.restarted.push(service.name.to_string())
+            Some(before) if before.run() != service.run() => {
+                let was_unit = before.run().is_none();
+                let names = if was_unit { &mut changes.added } else { &mut changes.restarted };
+                names.push(service.name.to_string())
             }
             Some(_) => {}
         }

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use vsup_host::cli::out::{Cell, Tone, cell, seconds, table};
 use vsup_host::cli::{Exit, Session, out};
 use vsup_host::ipc::client;
-use vsup_host::ipc::client::Unanswered;
+use vsup_host::ipc::client::{Hung, Unanswered};
 use vsup_host::process::Identity;
 use vsup_model::login::LoginState;
 use vsup_model::name::ServiceName;
@@ -76,6 +76,11 @@ pub fn upgrade(session: &Session) -> Result<()> {
 }
 
 pub fn quit(session: &Session) -> Result<()> {
+    // A supervisor that hangs would be killed by its init, and leave the services running.
+    match session.ask::<Status>(Request::Status, REPLY_TIMEOUT) {
+        Err(error) if error.is::<Hung>() => return Err(error),
+        Ok(_) | Err(_) => {}
+    }
     let run_dir = session.dirs().run;
     let socket = client::connect(&run_dir).map_err(|error| client::explain(error, &run_dir))?;
     let pid = getsockopt(&socket, sockopt::PeerCredentials)?.pid();
@@ -117,6 +122,11 @@ pub fn drill(session: &Session) -> Result<Exit> {
     session.ask::<()>(Request::ReadSnapshots, LONG_TIMEOUT)?;
     let report: DrillReport = session.ask(Request::Order(Order::Drill), LONG_TIMEOUT)?;
     out::warnings(report.warning.as_slice());
+    let on_kit =
+        session.ask::<Status>(Request::Status, REPLY_TIMEOUT).ok().and_then(|it| it.on_kit);
+    out::warnings(
+        on_kit.map(|why| format!("the rescue works only from the kit: {why}")).as_slice(),
+    );
     session.report(&report, drill_steps)?;
     Ok(if report.failure.is_some() { Exit::Failure } else { Exit::Success })
 }

@@ -29,9 +29,9 @@ use super::args::{Import, Shown, SnapshotCommand, Which};
 use super::snapshot_source::Source;
 use super::status;
 use super::status::REPLY_TIMEOUT;
-use crate::branch::BoxFiles;
 use crate::branch::protocol::Request;
 use crate::branch::upkeep::job;
+use crate::branch::{BoxFiles, ChangeStore};
 
 /// How long to wait for the supervisor to re-execute. It writes out its state and logs first.
 const FRESH_START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -74,6 +74,11 @@ pub fn reset(session: &Session) -> Result<()> {
     if let Some(point) = mounts::missing_for(&dirs.state) {
         bail!("{} is not mounted", point.display());
     }
+    ensure!(
+        ChangeStore::new(&dirs, &session.config).stage().is_none(),
+        "a change is open, which each copy of an image would undo; start vsup, and run \
+         `vsup change confirm` or `vsup change undo` first"
+    );
     let store = Store::new(&dirs.state, &session.config);
     let stored = store.load()?;
     let is_for_joining = |name: &SnapshotName| {

@@ -149,6 +149,9 @@ fn quit_returns_once_the_services_have_stopped() {
         branch.start();
         let app = branch.running("app");
         until("its trap", || path("up").exists());
+        signal(branch.pid(), nix::sys::signal::SIGSTOP);
+        branch.vsup("quit").refused(3, "vsup is hung");
+        signal(branch.pid(), nix::sys::signal::SIGCONT);
         assert_eq!(branch.vsup("quit").succeeded(), "Stopped\n");
         assert!(!is_alive(app) && !is_alive(branch.pid()));
         branch.vsup("quit").refused(3, "vsup is not running");

@@ -206,6 +206,12 @@ fn reset_leaves_no_key_and_no_trace_in_the_image() {
     lab(|| {
         let mut image = Original::new("");
         image.branch.vsup("reset").refused(1, "stop it first");
+        write("edited", "");
+        image.branch.vsup("change begin /run/lab/edited").succeeded();
+        image.branch.end(SIGTERM);
+        image.branch.vsup("reset").refused(1, "a change is open");
+        image.branch.start();
+        image.branch.vsup("change confirm").succeeded();
         image.branch.end(SIGTERM);
         image.branch.vsup("reset").succeeded();
         assert_eq!(image.branch.json("snapshot list"), json!([]));

@@ -142,6 +142,7 @@ fn other_boxes_wait_together_until_they_are_approved_or_rejected() {
         controller.vsup("approve sn-1 B1 --label site=x").succeeded();
         one.end(SIGKILL);
         one.start();
+        assert_gives_a_shell(&controller, "B1", "192.0.2.100");
         assert_eq!(until_rescuable(&controller, "B1")["chassis_id"], "SN-1");
         assert!(controller.vsup("audit B1").out.contains(fingerprint.as_str().unwrap()));
 
@@ -281,6 +282,56 @@ fn a_site_is_down_until_its_new_box_has_checked_in_and_a_second_claim_waits() {
         controller.vsup(&format!("approve SN-2 B1 --fingerprint {fingerprint}")).succeeded();
         until_rescuable(&controller, "B1");
         assert_gives_a_shell(&controller, "B1", "192.0.2.100");
+    });
+}
+
+#[test]
+fn an_approval_spares_a_box_that_beats_and_a_revoked_box_waits_as_such() {
+    lab(|| {
+        let (controller, switch) =
+            Controller::main("check_in: 1h\nheartbeat: 2s\nlogin: {operators: true}\n");
+        write("sheet.csv", "branch,chassis_id\nB1,sn-1\n");
+        controller.vsup("enroll --csv /run/lab/sheet.csv --join").succeeded();
+        let image = image(&controller, "golden");
+        let _right = booted(Host::BRANCH, &image, "SN-1");
+        controller
+            .until_listed("B1", |listed| listed["rescuable"] == true && listed["healthy"] == true);
+        controller.vsup("enroll --csv /run/lab/sheet.csv --join").succeeded();
+        assert_eq!(controller.vsup("enroll B1").succeeded(), "");
+
+        let _wrong = booted(switch.host("wrong", 101), &image, "SN-2");
+        until_pending(&controller, 1);
+        controller.vsup("approve SN-2 B1").refused(1, "SN-1, is alive");
+        assert_gives_a_shell(&controller, "B1", "192.0.2.100");
+
+        controller.vsup("revoke B1").succeeded();
+        assert_eq!(until_pending(&controller, 2)[1]["revoked_as"], "B1");
+        controller.vsup("approve SN-2 B1").succeeded();
+        assert_gives_a_shell(&controller, "B1", "192.0.2.101");
+    });
+}
+
+#[test]
+fn a_peer_that_learns_of_a_box_late_neither_has_it_join_again_nor_fails_to_reach_it() {
+    lab(|| {
+        let (mut main, peer, _switch) =
+            Controller::pair("check_in: 1h\nheartbeat: 1s\nlogin: {operators: true}\n");
+        main.vsup("enroll B1 --chassis-id SN-1 --join").succeeded();
+        let image = image(&main, "golden");
+        let export = || {
+            main.vsup("export /run/lab/keys").succeeded();
+            peer.vsup("import /run/lab/keys").succeeded();
+        };
+        export();
+        let branch = booted(Host::BRANCH, &image, "SN-1");
+        until_rescuable(&main, "B1");
+        branch.recovered();
+        export();
+        assert_eq!(main.vsup("pending --json").succeeded().trim(), "[]");
+
+        main.end(SIGTERM);
+        until_rescuable(&peer, "B1");
+        assert_gives_a_shell(&peer, "B1", "192.0.2.100");
     });
 }
 

@@ -230,7 +230,8 @@ fn a_kit_that_is_lost_or_turned_off_is_not_reported_as_of_use() {
     lab(|| {
         let site = Site::new("");
         cover("/usr/sbin/sshd", "junk");
-        site.branch.vsup("drill").succeeded();
+        let drill = site.branch.vsup("drill");
+        assert!(drill.code == 0 && drill.err.contains("only from the kit"), "{drill:?}");
         site.branch.until("the end of a drill from the kit", |status| {
             status.0["on_kit"].is_string() && status.tunnel("state") == "off"
         });

@@ -18,6 +18,11 @@ fn a_box_that_was_revoked_since_the_backup_stays_out() {
         controller.enroll("A");
         controller.vsup("backup /run/lab/backup").succeeded();
         controller.vsup("backup /run/lab/main/state/store.sqlite").refused(78, "own files");
+        controller.vsup("backup /run/lab/bakups/store").refused(78, "does not exist");
+        assert_eq!(controller.vsup("audit").succeeded().matches("made a backup").count(), 1);
+        controller.vsup("export /run/lab/export").succeeded();
+        controller.vsup("restore /run/lab/export").refused(78, "use `import`");
+        controller.vsup("import /run/lab/backup").refused(78, "use `restore`");
         controller.vsup("rename A B").succeeded();
         controller.vsup("revoke GONE").succeeded();
         controller.vsup("restore /run/lab/backup").succeeded();
@@ -26,6 +31,28 @@ fn a_box_that_was_revoked_since_the_backup_stays_out() {
         assert!(controller.vsup("audit GONE").succeeded().contains("revoked"));
         assert!(controller.vsup("audit A").succeeded().contains("name: B to A"));
         branch.blocked_by("refused this branch's key");
+    });
+}
+
+#[test]
+fn a_branch_that_beats_is_called_to_check_in_if_the_backup_has_no_check_in_of_it() {
+    lab(|| {
+        let (mut controller, _switch) = Controller::main("check_in: 1h\nheartbeat: 1s\n");
+        let snapshot = controller.enroll("A");
+        controller.vsup("backup /run/lab/backup").succeeded();
+        let branch = Branch::with_snapshot(Branch::APP, &snapshot);
+        controller.until_listed("A", |listed| listed["version"].is_string());
+        branch.recovered();
+
+        // The branch misses no beat, or it would check in by itself.
+        signal(branch.pid(), nix::sys::signal::SIGSTOP);
+        controller.end(SIGTERM);
+        sh("rm -r /run/lab/main/state");
+        controller.vsup("restore /run/lab/backup").succeeded();
+        controller.start();
+        assert!(controller.branches()[0]["version"].is_null());
+        signal(branch.pid(), nix::sys::signal::SIGCONT);
+        controller.until_listed("A", |listed| listed["version"].is_string());
     });
 }
 

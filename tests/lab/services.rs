@@ -45,6 +45,25 @@ fn services_start_in_parallel_after_their_needs_and_stop_in_reverse() {
 }
 
 #[test]
+fn the_main_process_gets_the_stop_signal_before_its_children_end() {
+    lab(|| {
+        const STOPS: usize = 30;
+        let mut branch = Branch::new(&format!(
+            "services:\n  app:
+    command: trap 'echo >>handled; exit' TERM; sleep 600 & echo >>started; wait
+    directory: {DIR}\n"
+        ));
+        write("started", "");
+        branch.start();
+        for count in 1..=STOPS {
+            until("its trap", || read("started").len() == count);
+            branch.vsup("restart app").succeeded();
+        }
+        assert_eq!(read("handled").len(), STOPS);
+    });
+}
+
+#[test]
 fn a_crash_restarts_what_needs_it_oneshots_too_and_counts_once() {
     lab(|| {
         let branch = Branch::started(

@@ -140,6 +140,9 @@ fn changes_that_leave_the_branches_their_tunnel_are_not_refused() {
         let controller = Controller::started(switch.host("main", 1), &first);
         let branch = healthy_branch(&controller.enroll("B1"));
         controller.host.sh("ip addr add 192.0.2.9/24 dev wan0");
+        controller.configure(&first.replace("192.0.2.1", "192.0.2.9"));
+        let early = controller.vsup("join-key create early");
+        assert!(early.err.contains("gives branches the old ones; reload it"), "{early:?}");
         for config in [
             with_subnets("[10.253.0.0/24]") + "tls_port: 8443\n",
             Controller::MAIN.replace("64.0/18", "128.0/24") + "auth: certificate\n",

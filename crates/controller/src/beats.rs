@@ -75,8 +75,14 @@ pub fn answer(gateway: &Gateway, datagram: &[u8], carrier: &str) -> Option<Vec<u
         answer.cookie = beats.cookie_after(Some(count(gateway, &branch, &beat, last)));
         let controllers = 1 + table.common().others(config).count() + config.peers.len();
         let capacity = Capacity { cores: beats.cores, controllers: controllers as u32 };
-        let is_wanted = beat.wants_check_in || beat.offer != offer;
-        answer.advice = Some(gateway.load.borrow_mut().advise(now().at, is_wanted, capacity));
+        let mut pulses = locked(&link.pulses);
+        let is_wanted =
+            beat.wants_check_in || beat.offer != offer || pulses.lacks_check_in(branch.id);
+        let advice = gateway.load.borrow_mut().advise(now().at, is_wanted, capacity);
+        if advice == Advice::Now {
+            pulses.called(branch.id);
+        }
+        answer.advice = Some(advice);
     }
     let outcome = match answer.advice {
         None => "repeated",

@@ -31,6 +31,16 @@ use crate::store::{branches, enrolment, ledgers, members};
 /// What stands for the name of a hub that is outside the reader's scope.
 pub const UNNAMED_HUB: &str = "a hub";
 
+/// An operator's acknowledgement that they are handling an alarm.
+#[derive(JsonSchema)]
+#[schemars(rename = "Ack")]
+#[expect(dead_code, reason = "it only describes the fields of `Ack`")]
+struct AckSchema {
+    who: String,
+    time: String,
+    note: String,
+}
+
 /// The state of one branch. Programs rely on the field names, so fields may be added but are never
 /// renamed.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -129,7 +139,7 @@ pub struct BranchReport {
     #[schemars(with = "Vec<String>")]
     pub alarms: Vec<Alarm>,
     /// The first alarm's acknowledgement. Null while any alarm has none.
-    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    #[schemars(with = "Option<AckSchema>")]
     pub ack: Option<Ack>,
     pub cause: Option<String>,
     #[schemars(with = "Option<String>")]
@@ -155,7 +165,7 @@ pub struct ActiveAlarm {
     /// When the alarm was raised. For a silent or cut-off branch, that is its last contact.
     #[schemars(with = "String")]
     pub since: WallTime,
-    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    #[schemars(with = "Option<AckSchema>")]
     pub ack: Option<Ack>,
     #[schemars(with = "Option<String>")]
     pub incident: Option<IncidentId>,

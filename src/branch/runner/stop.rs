@@ -44,10 +44,15 @@ impl Run {
             self.record(Stage::Stopping);
             self.run_hook("stop.command", &stop.command, left(deadline)).await;
             if whole_tree {
-                killer.signal_all_but(self.main.as_ref().map(|main| main.pid()), stop.signal.0);
+                let main =
+                    self.main.as_mut().and_then(|main| main.is_running().then(|| main.pid()));
+                killer.signal_all(main, stop.signal.0);
+            } else if let Some(main) = &mut self.main {
+                main.signal(stop.signal.0);
+                main.signal(Signal::SIGCONT);
             }
         }
-        if alive && !self.end_main(&mut deadline).await {
+        if alive && !self.await_main(&mut deadline).await {
             tracing::warn!("{} did not stop within its timeout, and was killed", service.name);
         }
         self.main = None;
@@ -63,14 +68,12 @@ impl Run {
         record::remove(&self.shared, &service.name);
     }
 
-    /// Sends the stop signal to the main process, and returns whether it exited by `deadline`. The
-    /// daemon may extend `deadline` through sd_notify.
-    async fn end_main(&mut self, deadline: &mut Instant) -> bool {
+    /// Waits for the main process, and returns whether it exited by `deadline`. The daemon may
+    /// extend `deadline` through sd_notify.
+    async fn await_main(&mut self, deadline: &mut Instant) -> bool {
         let watcher = Watcher::new(self);
         let latest = *deadline + MAX_EXTENSION;
         let Some(main) = &mut self.main else { return true };
-        main.signal(self.spec.stop.signal.0);
-        main.signal(Signal::SIGCONT);
         loop {
             let said = async {
                 let Some(listener) = &self.notify else { return std::future::pending().await };

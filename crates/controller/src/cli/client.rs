@@ -173,7 +173,8 @@ fn run_dir(config: &Path) -> Result<PathBuf> {
     if config == Path::new(DEFAULT_CONFIG) && !config.exists() {
         let advice =
             "run `vsup controller signin URL`, or on a new controller `vsup controller init`";
-        return Err(anyhow::Error::new(error).context(format!("you are not signed in; {advice}")));
+        let why = format!("there is no {CONTROLLER_CONFIG}, and you are not signed in; {advice}");
+        return Err(anyhow::Error::new(error).context(why));
     }
     let Ok(text) = input::read_text(config, MAX_BYTES) else { return Err(error.into()) };
     let written = serde_yaml::from_str::<OnlyRunDir>(&text).ok().and_then(|file| file.run_dir);

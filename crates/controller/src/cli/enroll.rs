@@ -62,7 +62,9 @@ pub fn print_snapshot(session: &Session, issued: Issued) -> Result<()> {
         let line = format!(
             "{branch} is enrolled, at {management_ip}. Its box joins from an image, so there is no snapshot to print"
         );
-        return session.report(&issued, |_| printable(&line).into_owned());
+        // Standard output may be the file that was to hold the snapshot.
+        out::problem(&printable(&line));
+        return session.report(&issued, |_| String::new());
     };
     let fields: serde_yaml::Value = serde_yaml::from_str(snapshot)?;
     out::make_private();

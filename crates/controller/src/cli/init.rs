@@ -41,7 +41,11 @@ pub fn run(session: &Session, Init { address, id, keys }: Init) -> Result<()> {
 
     let path = &std::path::absolute(path)?;
     atomic::make_dir(path.parent().unwrap_or(path), 0o755, Durability::PowerCut)?;
-    ensure!(!path.exists(), "{} exists already; edit it, or move it away first", path.display());
+    ensure!(
+        !path.exists(),
+        "{} exists already; edit it and reload the controller, or move it away first",
+        path.display()
+    );
     atomic::replace(path, text.as_bytes(), PRIVATE, Durability::PowerCut)?;
     let option = if is_default {
         String::new()

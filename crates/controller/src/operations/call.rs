@@ -47,7 +47,13 @@ pub enum Keys {
 impl<'a> Call<'a> {
     pub(super) fn new(operations: &'a Operations, actor: &'a Actor) -> Self {
         let refusal = operations.verdict.as_ref().and_then(|verdict| verdict.refusal_as_warning());
-        Self { operations, actor, warnings: Vec::from_iter(refusal) }
+        let mut call = Self { operations, actor, warnings: Vec::from_iter(refusal) };
+        if call.config().own != call.running_config().own {
+            let advice = "the running controller has not loaded the address, id or ports that its \
+                          config now has, so it gives branches the old ones; reload it";
+            call.warnings.push(advice.into());
+        }
+        call
     }
 
     /// The config to use when enrolling branches. For a local command, this is the config file as

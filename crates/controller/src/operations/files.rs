@@ -164,6 +164,9 @@ impl Operation for Backup {
             let why = "this name belongs to the controller's own files; give the backup another";
             return Err(InvalidFile::new(&self.file, None, why).into());
         }
+        if !self.file.parent().is_some_and(Path::is_dir) {
+            return Err(InvalidFile::new(&self.file, None, "its directory does not exist").into());
+        }
         let source = call.audited_source("made a backup, with every key")?;
         let has_content = self.file.metadata().is_ok_and(|file| file.len() > 0);
         if has_content && source.read(enrolment::is_empty)? {

@@ -31,12 +31,14 @@ use crate::store::members::Tunnel;
 use crate::store::outbox::Entry;
 use crate::store::scope::Scope;
 use crate::store::sql::Tx;
-use crate::store::{arrivals, branches, enrolment, fleet, members};
+use crate::store::{arrivals, audit, branches, enrolment, fleet, members};
 
 /// How long a branch that is summoned for a login keeps its tunnel. An open login keeps it longer.
 const SUMMONS: &str = "15m";
 /// How long a slow box may keep a tunnel that is only for a drill and a check-in.
 const ROUTINE_TUNNEL: Duration = Duration::from_secs(20);
+/// How long after its admission a box may take to hear of that, and to check in.
+const FIRST_CHECK_IN: Duration = Duration::from_secs(120);
 
 /// Gets a branch ready for a login, and summons it if it has no tunnel. Repeat this until the
 /// answer says that the branch is ready.
@@ -88,6 +90,11 @@ impl Operation for PrepareLogin {
             Ok((ledger, tunnel, pulse, vantage.now))
         })?;
         let record = &ledger.record;
+        let checks_in = call.running_config().check_in.is_some();
+        if checks_in && call.view(|tx, _| has_just_joined(tx, &ledger, now))? {
+            let notice = format!("{name} has just been admitted, and should call within a minute");
+            return Ok(Prepared { is_ready: false, notice: Some(notice) });
+        }
         if let Some(tunnel) = tunnel {
             let checked_in = record.check_in.as_ref().map(|(time, _)| *time);
             let is_summoned = record.summoned_until > Some(now) && checked_in >= Some(tunnel.since);
@@ -191,6 +198,19 @@ fn may_be_closing(since: WallTime, now: WallTime) -> bool {
     since <= now && now < since + ROUTINE_TUNNEL
 }
 
+/// Whether the branch's box has been admitted lately, and has yet to call with its new snapshot.
+fn has_just_joined(tx: &Tx, ledger: &Ledger, now: WallTime) -> anyhow::Result<bool> {
+    let Ledger { subject, record, .. } = ledger;
+    let has_key = subject.expected.as_ref().is_some_and(|expected| !expected.is_awaited);
+    let has_called = record.check_in.is_some() || record.raised(Alarm::Maintenance).is_some();
+    if has_called || !has_key || !enrolled(tx, subject.id)?.joins() {
+        return Ok(false);
+    }
+    let since = Some(now.minus(FIRST_CHECK_IN));
+    let lately = audit::Filter { branch: Some(&subject.name), since, ..Default::default() };
+    Ok(!audit::latest(tx, &Scope::whole_fleet(), &lately, 1)?.is_empty())
+}
+
 /// The longest that the branch should take to check in. Fails with the reason if it will not.
 fn until_next_check_in(ledger: &Ledger, now: WallTime) -> Result<Duration, String> {
     if ledger.subject.via.is_some() {
@@ -199,11 +219,9 @@ fn until_next_check_in(ledger: &Ledger, now: WallTime) -> Result<Duration, Strin
     if ledger.subject.expected.as_ref().is_some_and(|expected| expected.is_awaited) {
         return Err("its box has not joined yet".into());
     }
-    let (time, report) = ledger
-        .record
-        .check_in
-        .as_ref()
-        .ok_or("it has not checked in yet, and otherwise opens one in maintenance mode")?;
+    let (time, report) = ledger.record.check_in.as_ref().ok_or(
+        "it has not checked in here, so it cannot be summoned. It opens one in maintenance mode",
+    )?;
     let interval = report.interval.0;
     let heard_at = ledger.record.heard_at.max(*time);
     if ledger.record.lost().is_some()

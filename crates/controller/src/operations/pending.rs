@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use anyhow::{Context, bail};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::locked;
 use vsup_host::sys::clock;
 use vsup_model::label::Assignment;
 use vsup_model::name::Label;
@@ -17,7 +18,7 @@ use super::{Actor, Call, Error, ErrorKind, List, Method, Operation, Reach, Role}
 use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::joining::Newcomer;
 use crate::enrolment::keys::KeyKind;
-use crate::enrolment::{Applicant, Enrolment, spellings};
+use crate::enrolment::{Applicant, Branch, Enrolment, spellings};
 use crate::store::enrolment::Subset;
 use crate::store::joins::{self, JoinKey, Request};
 use crate::store::sql::Tx;
@@ -48,6 +49,8 @@ pub struct PendingBox {
     /// The branch that the box's disk was made for, if that disk was cloned or moved, or its
     /// key has ended.
     pub disk_of: Option<String>,
+    /// The revoked branch whose box had this chassis id.
+    pub revoked_as: Option<String>,
     #[schemars(with = "String")]
     pub first_seen: WallTime,
     /// When the box last asked, to within a minute.
@@ -56,7 +59,8 @@ pub struct PendingBox {
 }
 
 /// Admits a box that asks to join, even a rejected one. If the branch has or had another box, this
-/// is a swap: the branch keeps its address, labels and history, and the other box's key ends.
+/// is a swap: the branch keeps its address, labels and history, and the other box's key ends. A
+/// swap is refused while the other box sends its heartbeat.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Approve {
@@ -99,7 +103,8 @@ impl PendingBox {
     pub fn note(&self) -> String {
         let serial = self.serial_of.iter().map(|branch| format!("claims the serial of {branch}"));
         let disk = self.disk_of.iter().map(|branch| format!("has the disk of {branch}"));
-        Vec::from_iter(serial.chain(disk)).join("; ")
+        let revoked = self.revoked_as.iter().map(|branch| format!("was revoked as {branch}"));
+        Vec::from_iter(revoked.chain(serial).chain(disk)).join("; ")
     }
 }
 
@@ -136,6 +141,11 @@ impl Operation for Approve {
         let labels: Vec<_> = labels.collect::<Result<_, _>>().map_err(Error::invalid)?;
         let names = spellings(&self.name);
         let names = names.each_ref().map(String::as_str);
+        let pulses = call.link().map(|link| link.pulses.clone()).unwrap_or_default();
+        let beats = |branch: &Branch| {
+            let pulse = locked(&pulses).get(branch.id);
+            pulse.is_some_and(|pulse| pulse.is_beat() && !pulse.is_overdue(crate::now().at))
+        };
         let approved = call.write(|tx| {
             let (request, key) = find(tx, actor, &self.chassis_id, self.fingerprint.as_deref())?;
             let chassis_id = &request.chassis_id;
@@ -151,6 +161,13 @@ impl Operation for Approve {
                     .clone();
                 actor.require_within_scope(&before, all)?;
                 let old = before.get(&branch.name).filter(|old| old.key_kind() != KeyKind::Awaited);
+                if let Some(old) = old.filter(|old| is_other_box(old, &request) && beats(old)) {
+                    bail!(Error::conflict(format!(
+                        "the box of {0}, {1}, is alive, and would lose its key. For a swap, switch it \
+                         off and wait for a heartbeat to be missed, or `revoke {0}` first",
+                        old.name, old.chassis_id
+                    )));
+                }
                 let replaced = old.map(|old| old.chassis_id.to_string());
                 Ok((branch, replaced))
             };
@@ -200,6 +217,13 @@ impl Operation for Reject {
         })?;
         call.settle(Keys::Unchanged).map(|()| Rejected { rejected })
     }
+}
+
+/// Whether the box that asks has neither the serial nor the disk of the branch's box.
+fn is_other_box(branch: &Branch, request: &Request) -> bool {
+    let is_its_name = |name: &Label| *name == branch.name || branch.former_names.contains(name);
+    !branch.chassis_id.eq_ignore_ascii_case(&request.chassis_id)
+        && !request.disk_of.as_ref().is_some_and(is_its_name)
 }
 
 /// The requests on which the actor has `role`, each with its join key.
@@ -255,7 +279,11 @@ fn describe(tx: &Tx, actor: &Actor, request: Request, key: JoinKey) -> anyhow::R
         disk_of
             .take_if(|_| !namesakes.iter().any(|branch| actor.may(Role::Viewer, &branch.labels)));
     }
+    let revoked = "chassis_key = $1 AND revoked_at IS NOT NULL ORDER BY revoked_at DESC LIMIT 1";
+    let revoked = branches::load(tx, &branches::ids(tx, revoked, &request.chassis_key)?)?.pop();
+    let revoked = revoked.filter(|row| holder.is_none() && actor.may(Role::Viewer, &row.labels));
     Ok(PendingBox {
+        revoked_as: revoked.map(|row| row.name),
         chassis_id: request.chassis_id.to_string(),
         model: request.model,
         macs: request.macs,

@@ -1,6 +1,6 @@
 //! The latest beat of each branch, which a controller keeps only in memory.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use vsup_model::heartbeat::{Beat, take};
@@ -33,6 +33,10 @@ pub struct Pulses {
     /// What this controller has heard itself, and has yet to tell the other members. `None` if it
     /// has none.
     pub untold: Option<Vec<(BranchId, Pulse)>>,
+    /// The branches that have beaten before they were expected or had checked in.
+    unexpected: HashSet<BranchId>,
+    /// Whether each branch that has a check-in in the store has been expected.
+    pub expects_all: bool,
 }
 
 impl Pulse {
@@ -96,13 +100,28 @@ impl Pulses {
         let failing = if beat.failing_step.is_some() { IS_FAILING } else { 0 };
         let at = self.get(id).map_or(now, |last| now.max(last.at + Duration::from_millis(1)));
         let pulse = Pulse::new(at, beat.every.0, IS_HEARD | IS_BEAT | health | failing);
+        if self.get(id).is_none() {
+            self.unexpected.insert(id);
+        }
         self.hear_itself(id, pulse);
         pulse
+    }
+
+    /// Whether the store has no check-in of a branch that beats, as after a restore, or at a peer
+    /// that has got its key late. Such a branch can neither be watched nor summoned.
+    pub fn lacks_check_in(&self, id: BranchId) -> bool {
+        self.expects_all && self.unexpected.contains(&id)
+    }
+
+    /// Notes that the branch was told to check in. Once is enough, even if that check-in fails.
+    pub fn called(&mut self, id: BranchId) {
+        self.unexpected.remove(&id);
     }
 
     /// Notes a check-in that promises a sign of life within `every`. If the beats work, the last
     /// one says more, and stands.
     pub fn check_in(&mut self, id: BranchId, now: Moment, every: Interval, has_beats: bool) {
+        self.unexpected.remove(&id);
         let pulse = Pulse::new(now, every.0, IS_HEARD);
         let stands = |last: Pulse| last.is_beat() && !last.is_overdue(now);
         if !(has_beats && self.get(id).is_some_and(stands)) {
@@ -125,6 +144,7 @@ impl Pulses {
 
     /// Expects a pulse within `every`, unless the branch has had one.
     pub fn expect(&mut self, id: BranchId, now: Moment, every: Duration) {
+        self.unexpected.remove(&id);
         let pulse = self.get(id).unwrap_or(Pulse::new(now, every, 0));
         self.hear(id, pulse);
     }

@@ -175,6 +175,7 @@ impl Review<'_> {
             }
         };
         database.read(|tx| ledgers::for_each_beating(tx, expect))?;
+        locked(self.pulses).expects_all = true;
         self.run(database)
     }
 

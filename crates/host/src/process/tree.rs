@@ -118,8 +118,11 @@ impl Killer {
         found.into_iter().filter(|pid| proc::stat(*pid).is_some_and(|stat| !stat.zombie)).collect()
     }
 
-    pub fn signal_all_but(&mut self, spared: Option<i32>, signal: Signal) {
-        for pid in self.members().into_iter().filter(|pid| Some(*pid) != spared) {
+    /// Signals the processes that the service has now, so none that it starts to clean up. `main`
+    /// comes first, or it might see its children end, and exit before it has got the signal.
+    pub fn signal_all(&mut self, main: Option<i32>, signal: Signal) {
+        let others = self.members().into_iter().filter(|pid| Some(*pid) != main);
+        for pid in main.into_iter().chain(others) {
             let _ = kill(Pid::from_raw(pid), signal);
             let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
         }

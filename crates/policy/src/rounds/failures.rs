@@ -1,6 +1,7 @@
 //! Why the routes have failed, for the journal, a drill and `vsup status`.
 
 use vsup_model::route::{Refusal, Route, Step, StepError};
+use vsup_model::snapshot::ControllerKey;
 use vsup_model::status::{TunnelState, TunnelStatus};
 use vsup_model::time::Moment;
 
@@ -39,6 +40,13 @@ impl Rounds {
         let refusal = refusals.find(|refusal| *refusal == Refusal::Dialling);
         let error = StepError { refusal, ..error.step.failed(format!("{route}: {}", error.cause)) };
         (self.failed_rounds > 0).then_some(error)
+    }
+
+    /// The controllers that have refused the key, once a whole round of attempts has failed.
+    pub fn refusing_controllers(&self) -> impl Iterator<Item = ControllerKey> {
+        let failures = self.failures.iter().filter(|_| self.failed_rounds > 0);
+        let refusals = failures.filter(|(_, error)| error.step == Step::Authentication);
+        refusals.map(|(route, _)| route.controller.key())
     }
 
     pub fn error(&self) -> Option<String> {

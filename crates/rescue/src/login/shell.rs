@@ -22,7 +22,7 @@ const CONFIG_VARIABLE: &str = "VSUP_LOGIN_CONFIG";
 const RECORDING_VARIABLE: &str = "VSUP_LOGIN_RECORDING";
 const MARK_VARIABLE: &str = "VSUP_RESCUE_LOGIN";
 const KIT_VARIABLE: &str = "VSUP_LOGIN_KIT";
-/// The directory whose `vsup` is the kit's while the installed one is broken.
+/// The directory whose `vsup` is the kit's, or that of process 1, while the installed one is broken.
 pub const STAND_IN_DIR: &str = "/run/vsup-stand-in";
 pub(super) const NO_SHELL: &str = "the box has no bash, sh, dash or busybox that runs";
 /// The shells to try, in order. No start-up file is read, since one may be what is broken. With
@@ -84,7 +84,7 @@ pub fn become_if_asked() -> Result<()> {
             shell.env_remove(variable);
         }
         shell.env("VSUP_CONFIG", &config).env(MARK_VARIABLE, "1").env("SHELL", program);
-        shell.env("PATH", PATH).env("PS1", "rescue:$PWD# ");
+        shell.env("PATH", format!("{STAND_IN_DIR}:{PATH}")).env("PS1", "rescue:$PWD# ");
         if let Some(kit) = &kit {
             shell.env("VSUP_KIT", &kit.dir);
             shell.env("PATH", format!("{STAND_IN_DIR}:{PATH}:{}", kit.bin().display()));

@@ -133,10 +133,15 @@ impl<'a> Sheet<'a> {
         let mut rows_by_chassis = HashMap::new();
         let source = if is_for_joining { KeySource::BoxLater } else { KeySource::Controller };
         for (number, applicant) in applicants {
-            let applicant = Applicant { source, ..applicant };
             let name = applicant.name.clone();
-            let chassis_id = applicant.chassis_id.as_deref().unwrap_or_default().to_owned();
             let before = by_name.get(&folded(&name));
+            // A box that joins brings its own spelling of the serial.
+            let written = applicant.chassis_id.clone();
+            let present = before.map(|(_, present)| present.clone());
+            let same =
+                present.filter(|it| written.as_ref().is_some_and(|id| id.eq_ignore_ascii_case(it)));
+            let applicant = Applicant { source, chassis_id: same.or(written), ..applicant };
+            let chassis_id = applicant.chassis_id.as_deref().unwrap_or_default().to_owned();
             let is_revoked = enrolment.has_revoked(&name, &chassis_id);
             if is_revoked && before.is_none() {
                 warnings.push(format!(

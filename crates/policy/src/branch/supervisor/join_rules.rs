@@ -14,7 +14,7 @@ use vsup_model::login::Login;
 use vsup_model::name::{Label, SnapshotName};
 use vsup_model::offer::Offer;
 use vsup_model::route::{Step, StepError};
-use vsup_model::snapshot::{Origin, Snapshot};
+use vsup_model::snapshot::{ControllerKey, Origin, Snapshot};
 use vsup_model::time::{Interval, Moment};
 
 use super::Supervisor;
@@ -241,6 +241,7 @@ impl Supervisor {
     /// Gives joining a turn if the controller refuses the key of a box that has joined. An approval
     /// or a restore may have ended that key, and only joining brings another.
     pub(super) fn share_initiator(&mut self, cx: &mut Context) {
+        let is_locked_out = self.is_locked_out();
         let joining = &mut self.joining;
         joining.shut_out_until.take_if(|end| cx.reached(*end));
         if joining.turn_until.is_some_and(|end| cx.reached(end)) {
@@ -249,16 +250,26 @@ impl Supervisor {
         if self.rounds.is_up() {
             joining.news = None;
         }
-        let is_refused =
-            self.rounds.round_failure().is_some_and(|error| error.step == Step::Authentication);
-        let has_joined =
-            self.prerequisites.snapshots.first().is_some_and(|(_, own)| own.has_joined());
-        if is_refused && has_joined && joining.turn_until.is_none() && cx.reached(joining.next_turn)
-        {
+        if is_locked_out && joining.turn_until.is_none() && cx.reached(joining.next_turn) {
             joining.turn_until = Some(cx.now + TURN);
             joining.shut_out_until = None;
             joining.stage = Stage::Idle;
         }
+    }
+
+    /// Whether a box that has joined is refused where it has joined. A peer's refusal does not
+    /// count, since a peer learns of the box only with the next export.
+    fn is_locked_out(&self) -> bool {
+        let own = self.prerequisites.snapshots.first().filter(|(_, own)| own.has_joined());
+        let Some(((_, own), (_, image))) = own.zip(self.prerequisites.join_snapshot.as_ref())
+        else {
+            return false;
+        };
+        let admits = |key: ControllerKey| image.controllers.iter().any(|it| it.key() == key);
+        // After a change of address, the image no longer tells which controllers are peers.
+        let can_tell = own.controllers.iter().any(|controller| admits(controller.key()));
+        self.rounds.round_failure().is_some_and(|error| error.step == Step::Authentication)
+            && (!can_tell || self.rounds.refusing_controllers().any(admits))
     }
 
     /// Whether the branch's own tunnel must leave the initiator to joining.

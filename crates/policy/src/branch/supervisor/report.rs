@@ -30,10 +30,15 @@ impl Supervisor {
         if let Boot::Stalled(reason) | Boot::InInitramfs(reason) = &self.boot {
             warnings.push(reason.clone());
         }
-        if let (Some(_), Reachability::Failing { cause }) =
-            (&self.settings.reachable, &self.reachability)
-        {
-            warnings.push(format!("`reachable` is failing: {cause}"));
+        match &self.reachability {
+            _ if self.settings.reachable.is_none() => {}
+            Reachability::Failing { cause } => {
+                warnings.push(format!("`reachable` is failing: {cause}"));
+            }
+            Reachability::Unknown { misses: 1.. } => {
+                warnings.push("`reachable` has not passed yet".into());
+            }
+            Reachability::Unknown { .. } | Reachability::Passing { .. } => {}
         }
 
         let problem = self.state.check_ins.update_problem.as_ref();
