@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use vsup_model::label::{LabelName, Labels, folded};
 use vsup_model::name::Label;
@@ -144,7 +144,18 @@ pub fn ids(tx: &Tx, condition: &str, parameters: impl Serialize) -> Result<Vec<B
 /// then any branch that a hub relays for, then the revoked ones, the latest revoked first.
 pub fn named(tx: &Tx, name: &str) -> Result<Vec<BranchId>> {
     let condition = "name_key = $1 ORDER BY revoked_at DESC NULLS FIRST, kind, name <> $2";
-    ids(tx, condition, (name.to_lowercase(), name))
+    let key = name.to_lowercase();
+    let found = ids(tx, condition, (&key, name))?;
+    if !tx.is_postgres() {
+        // Damage to an index hides a row with no error. A second index has each enrolled branch,
+        // which must be found by its name and by its id.
+        let enrolled = "SELECT (SELECT id FROM branches WHERE id = own.id AND +rowid = own.rowid)
+            FROM branches own INDEXED BY one_branch_for_a_name
+            WHERE name_key = $1 AND secret IS NOT NULL";
+        let enrolled: Vec<Option<BranchId>> = tx.select(enrolled, &key)?;
+        ensure!(enrolled.iter().all(|id| id.is_some_and(|id| found.contains(&id))), Damaged);
+    }
+    Ok(found)
 }
 
 /// Returns the names of the revoked branches whose rows changed after the database's `revision`. A

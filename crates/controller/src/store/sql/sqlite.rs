@@ -100,7 +100,7 @@ impl Connection {
         each: &[Vec<Value>],
         mut take: impl FnMut(Rows) -> Result<()>,
     ) -> Result<()> {
-        let mut statement = self.open.prepare_cached(&sql.replace('$', "?")).map_err(described)?;
+        let mut statement = self.open.prepare_cached(&sql.replace('$', "?")).map_err(unprepared)?;
         let declared: Vec<_> = statement.columns().collect();
         let columns: Vec<_> = declared.iter().map(|column| column.name().to_owned()).collect();
         let types: Vec<_> =
@@ -173,6 +173,14 @@ fn from_sql(cell: ValueRef, declared: Option<&str>) -> Option<Value> {
         (ValueRef::Text(text), Some("JSON")) => serde_json::from_slice(text).ok(),
         (ValueRef::Text(text), _) => str::from_utf8(text).ok().map(Value::from),
         (ValueRef::Real(_) | ValueRef::Blob(_), _) => None,
+    }
+}
+
+/// Each of vsup's statements fits a sound schema, so one that does not compile has met damage.
+fn unprepared(error: rusqlite::Error) -> anyhow::Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::Unknown) | None => anyhow::Error::new(Damaged).context(error.to_string()),
+        Some(_) => described(error),
     }
 }
 

@@ -79,11 +79,31 @@ fn damage_anywhere_in_one_file_loses_no_key_and_stops_no_command() {
             match enrolment_after_commands(&host).map(essence) {
                 Ok(found) if found == whole => {}
                 Ok(_) => losses.push(format!("{name}, seed {seed}: the enrolment differs")),
+                // An altered version number cannot be told from a later release's store.
+                Err(error) if error.to_string().starts_with("a later vsup has taken") => {}
                 Err(error) => losses.push(format!("{name}, seed {seed}: {error:#}")),
             }
         }
     }
     assert!(losses.is_empty(), "{losses:#?}");
+}
+
+#[test]
+fn a_branch_that_a_damaged_index_hides_can_still_be_revoked() {
+    let host = host();
+    host.enrol("hidden");
+    let root = "SELECT rootpage FROM sqlite_schema WHERE name = 'branches_by_name'";
+    let page: usize = host.read(|tx| tx.one(root, ()));
+    let mut bytes = host.bytes(STORE);
+    let index = &mut bytes[(page - 1) * 4096..][..4096];
+    let at = index.windows(6).position(|window| window == b"hidden").unwrap();
+    index[at] = b'x';
+    host.write(STORE, &bytes);
+    let error = host.try_run(Acknowledge { name: "hidden".into(), note: String::new() }).err();
+    assert_eq!(error.map(|error| error.kind), Some(ErrorKind::Conflict), "it has no alarm");
+    host.write(STORE, &bytes);
+    host.revoke("hidden");
+    assert_eq!(host.names(), ["A", "B"]);
 }
 
 #[test]
