@@ -417,7 +417,11 @@ fn a_branch_leaves_a_dead_controller_whose_charon_lives_on() {
         branch.crash("app", 4);
         branch.tunnel_up();
         assert_eq!(branch.status().tunnel("controller"), format!("192.0.2.{}", first + 1));
-        until_ok("the alarm", 2 * TIMEOUT, || fleet.events().pop().ok_or(()));
+        // The alarm about the dead member may come before the branch's.
+        until_ok("the branch's alarm", 2 * TIMEOUT, || {
+            let events = fleet.events();
+            events.iter().any(|event| event["alarm"] == MAINTENANCE).then_some(()).ok_or(events)
+        });
         let other = &fleet.controllers[1 - first];
         assert_eq!(finish(&mut other.ssh("B1", "id -u")).succeeded(), "0\n");
     });
