@@ -67,12 +67,14 @@ impl Supervisor {
     async fn run_once(&mut self, binary: &Path) -> Result<()> {
         // With a full `/run` the supervisor still runs, though nobody then notices if it hangs.
         let listener = Listener::bind(Path::new(NOTIFY_SOCKET)).ok();
+        let mut executed = None;
         if !self.child.as_mut().is_some_and(Child::is_running) {
             let mut launch = on_console();
             launch.set("NOTIFY_SOCKET", NOTIFY_SOCKET);
             launch.set("WATCHDOG_USEC", &HUNG_AFTER.as_micros().to_string());
             let command = Command::new(binary.to_string_lossy(), &["run", "--at-boot"]);
-            let (child, _) = launch.spawn(&self.reaper, &command)?;
+            let (child, outcome) = launch.spawn(&self.reaper, &command)?;
+            executed = Some(outcome);
             let _ = std::fs::write(IDENTITY, serde_json::to_vec(&child.identity())?);
             self.child = Some(child);
         }
@@ -85,15 +87,17 @@ impl Supervisor {
                 limit = HUNG_AFTER;
             }
         };
-        tokio::select! {
-                exit = child.wait() => {
-            ensure!(exit == Exit::Code(0), "{exit}");
-            Ok(())
-        }
-        () = hang => {
-                    child.kill().await;
-                    bail!("it has hung")
-                }
+        let exit = tokio::select! {
+            exit = child.wait() => exit,
+            () = hang => {
+                child.kill().await;
+                bail!("it has hung")
             }
+        };
+        if let Some(executed) = executed {
+            executed.await?;
+        }
+        ensure!(exit == Exit::Code(0), "{exit}");
+        Ok(())
     }
 }

@@ -146,6 +146,7 @@ fn with_vsup_as_process_1() {
             let status = small.run("/tmp/vsup status || true");
             status.contains("the vsup of process 1 runs").then_some(()).ok_or(status)
         });
+        assert!(read("machine.out").contains("cannot run /usr/bin/vsup: Permission denied"));
         small.run("mv /tmp/vsup /usr/bin; vsup upgrade; test ! -e /run/vsup-stand-in/vsup");
         small.assert_reboots_and_powers_off_in_order();
     });
