@@ -76,11 +76,8 @@ pub fn upgrade(session: &Session) -> Result<()> {
 }
 
 pub fn quit(session: &Session) -> Result<()> {
-    // A supervisor that hangs would be killed by its init, and leave the services running.
-    match session.ask::<Status>(Request::Status, REPLY_TIMEOUT) {
-        Err(error) if error.is::<Hung>() => return Err(error),
-        Ok(_) | Err(_) => {}
-    }
+    let answer = session.ask::<Status>(Request::Status, REPLY_TIMEOUT);
+    let hang = answer.err().filter(|error| error.is::<Hung>());
     let run_dir = session.dirs().run;
     let socket = client::connect(&run_dir).map_err(|error| client::explain(error, &run_dir))?;
     let pid = getsockopt(&socket, sockopt::PeerCredentials)?.pid();
@@ -93,6 +90,10 @@ pub fn quit(session: &Session) -> Result<()> {
     while supervisor.is_alive() {
         ensure!(began.elapsed() < QUIT_TIMEOUT, "the supervisor is still stopping");
         std::thread::sleep(Duration::from_millis(25));
+    }
+    // An init kills a supervisor that hangs, which leaves the services running.
+    if let Some(hang) = hang {
+        return Err(hang.context("the supervisor has ended, but may not have stopped the services"));
     }
     session.report(&(), |()| "Stopped".into())
 }

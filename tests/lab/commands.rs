@@ -149,11 +149,27 @@ fn quit_returns_once_the_services_have_stopped() {
         branch.start();
         let app = branch.running("app");
         until("its trap", || path("up").exists());
-        signal(branch.pid(), nix::sys::signal::SIGSTOP);
-        branch.vsup("quit").refused(3, "vsup is hung");
-        signal(branch.pid(), nix::sys::signal::SIGCONT);
         assert_eq!(branch.vsup("quit").succeeded(), "Stopped\n");
         assert!(!is_alive(app) && !is_alive(branch.pid()));
         branch.vsup("quit").refused(3, "vsup is not running");
+    });
+}
+
+#[test]
+fn quit_signals_a_supervisor_that_hangs_and_claims_no_success() {
+    lab(|| {
+        let mut branch = Branch::new(Branch::APP);
+        branch.start();
+        let app = branch.running("app");
+        let pid = branch.pid();
+        signal(pid, nix::sys::signal::SIGSTOP);
+        let killing = std::thread::spawn(move || {
+            let pending = || sh(&format!("grep ShdPnd /proc/{pid}/status"));
+            until("a pending SIGTERM", || pending().trim().ends_with("4000"));
+            kill(pid);
+        });
+        branch.vsup("quit").refused(3, "may not have stopped the services");
+        killing.join().unwrap();
+        assert!(is_alive(app));
     });
 }
