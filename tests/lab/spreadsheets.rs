@@ -116,7 +116,6 @@ fn a_sheet_gives_pppoe_and_a_budget_and_no_error_or_audit_entry_shows_a_password
             assert!(refused.code != 0 && refused.err.contains(cause), "{refused:?}");
             assert!(!refused.err.contains("hunter2"), "{refused:?}");
         }
-        controller.vsup("enroll A --hub").refused(1, "cannot keep to a budget");
     });
 }
 
@@ -293,6 +292,8 @@ fn labels_and_a_wan_come_from_columns_or_from_flags() {
         let listed: Vec<_> =
             listed.iter().map(|entry| json!([entry["branch"], entry["labels"]])).collect();
         assert_eq!(json!(listed), json!([["A", {"region": "NA"}], ["C", {"region": "NA"}]]));
+        let mistyped = controller.vsup("branches --label regoin=NA");
+        assert!(mistyped.code == 0 && mistyped.err.contains("no branch matches"), "{mistyped:?}");
         controller.vsup("enroll A --label branch=x").refused(64, "sets the label");
     });
 }

@@ -48,6 +48,9 @@ pub fn branches(
 ) -> Result<()> {
     let branches = all_branches(client, filters, revoked)?;
     let is_member = status(client)?.is_member;
+    if branches.is_empty() && *filters != Filters::default() {
+        client.warn(vec!["no branch matches these options".into()]);
+    }
     session.report(&branches, |branches| {
         let heading = [
             "BRANCH",

@@ -221,10 +221,6 @@ impl Enrolment {
             !(branch.hub && branch.joins()),
             "a hub cannot join; it needs its snapshot as a file"
         );
-        ensure!(
-            !(branch.hub && branch.wans.iter().any(|wan| wan.metered.is_some())),
-            "a hub holds its tunnel open, so it cannot keep to a budget; leave `metered` out"
-        );
         branch.labels.extend(labels.into_iter().map(|Assignment(name, value)| (name, value)));
         branch.labels.retain(|_, value| !value.is_empty());
         ensure!(branch.labels.len() <= MAX_LABELS, "a branch may have {MAX_LABELS} labels");

@@ -91,8 +91,10 @@ impl Operation for CreateJoinKey {
         let snapshot = call.write(|tx| {
             let mut others = joins::keys(tx)?;
             others.retain(|other| other.revoked_at.is_none());
-            let taken =
-                Error::conflict(format!("there is a join key {}; choose another name", key.name));
+            let taken = Error::conflict(format!(
+                "there is a join key {}, and its snapshot is shown only once; choose another name",
+                key.name
+            ));
             ensure!(others.iter().all(|other| other.name != key.name), taken);
             let too_many =
                 Error::conflict(format!("a fleet may have {MAX_KEYS} join keys; revoke one"));

@@ -91,8 +91,12 @@ impl Operation for PrepareLogin {
         })?;
         let record = &ledger.record;
         let checks_in = call.running_config().check_in.is_some();
-        if checks_in && call.view(|tx, _| has_just_joined(tx, &ledger, now))? {
-            let notice = format!("{name} has just been admitted, and should call within a minute");
+        let has_lasting_tunnel = tunnel.as_ref().is_some_and(|it| !may_be_closing(it.since, now));
+        if checks_in
+            && !has_lasting_tunnel
+            && call.view(|tx, _| has_just_joined(tx, &ledger, now))?
+        {
+            let notice = format!("{name} has yet to check in; a new box does so within a minute");
             return Ok(Prepared { is_ready: false, notice: Some(notice) });
         }
         if let Some(tunnel) = tunnel {
@@ -198,7 +202,8 @@ fn may_be_closing(since: WallTime, now: WallTime) -> bool {
     since <= now && now < since + ROUTINE_TUNNEL
 }
 
-/// Whether the branch's box has been admitted lately, and has yet to call with its new snapshot.
+/// Whether the branch's box has yet to call with its new snapshot, and may have been admitted
+/// lately. Only the audit log has the time of that.
 fn has_just_joined(tx: &Tx, ledger: &Ledger, now: WallTime) -> anyhow::Result<bool> {
     let Ledger { subject, record, .. } = ledger;
     let has_key = subject.expected.as_ref().is_some_and(|expected| !expected.is_awaited);

@@ -161,7 +161,7 @@ impl Operation for Approve {
                     .clone();
                 actor.require_within_scope(&before, all)?;
                 let old = before.get(&branch.name).filter(|old| old.key_kind() != KeyKind::Awaited);
-                if let Some(old) = old.filter(|old| is_other_box(old, &request) && beats(old)) {
+                if let Some(old) = old.filter(|old| !old.chassis_id.eq_ignore_ascii_case(chassis_id) && beats(old)) {
                     bail!(Error::conflict(format!(
                         "the box of {0}, {1}, is alive, and would lose its key. For a swap, switch it \
                          off and wait for a heartbeat to be missed, or `revoke {0}` first",
@@ -217,13 +217,6 @@ impl Operation for Reject {
         })?;
         call.settle(Keys::Unchanged).map(|()| Rejected { rejected })
     }
-}
-
-/// Whether the box that asks has neither the serial nor the disk of the branch's box.
-fn is_other_box(branch: &Branch, request: &Request) -> bool {
-    let is_its_name = |name: &Label| *name == branch.name || branch.former_names.contains(name);
-    !branch.chassis_id.eq_ignore_ascii_case(&request.chassis_id)
-        && !request.disk_of.as_ref().is_some_and(is_its_name)
 }
 
 /// The requests on which the actor has `role`, each with its join key.

@@ -38,7 +38,9 @@ impl Gate {
         // For a hub's branch, `checked_in_at` is only when the hub has reported.
         let heard_at = if subject.via.is_some() { record.got_in_at } else { *checked_in_at };
         if subject.via.is_some() && heard_at == WallTime::default() {
-            return Some("its hub does not say when it has checked in; upgrade the hub".into());
+            return Some(
+                "its hub reports no check-in of it; does the hub run an earlier release?".into(),
+            );
         }
         if heard_at <= self.since {
             return Some("it has not checked in since the gate began".into());

@@ -1,6 +1,6 @@
 //! The latest beat of each branch, which a controller keeps only in memory.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use vsup_model::heartbeat::{Beat, take};
@@ -16,6 +16,9 @@ const IS_HEARD: u8 = 1;
 const IS_BEAT: u8 = 2;
 const IS_HEALTHY: u8 = 4;
 const IS_FAILING: u8 = 8;
+/// How often a branch is called to a check-in that the store lacks. An answer may be lost, and the
+/// check-in may never get through.
+const CALLS_FOR_A_CHECK_IN: u8 = 3;
 
 /// A sign of life that promises the next: a beat, or a check-in of a branch that has a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,10 +36,11 @@ pub struct Pulses {
     /// What this controller has heard itself, and has yet to tell the other members. `None` if it
     /// has none.
     pub untold: Option<Vec<(BranchId, Pulse)>>,
-    /// The branches that have beaten before they were expected or had checked in.
-    unexpected: HashSet<BranchId>,
+    /// The branches that have beaten before they were expected or had checked in, each with how
+    /// many more times it is called to check in.
+    unexpected: HashMap<BranchId, u8>,
     /// Whether each branch that has a check-in in the store has been expected.
-    pub expects_all: bool,
+    expects_all: bool,
 }
 
 impl Pulse {
@@ -101,7 +105,7 @@ impl Pulses {
         let at = self.get(id).map_or(now, |last| now.max(last.at + Duration::from_millis(1)));
         let pulse = Pulse::new(at, beat.every.0, IS_HEARD | IS_BEAT | health | failing);
         if self.get(id).is_none() {
-            self.unexpected.insert(id);
+            self.unexpected.insert(id, CALLS_FOR_A_CHECK_IN);
         }
         self.hear_itself(id, pulse);
         pulse
@@ -110,12 +114,23 @@ impl Pulses {
     /// Whether the store has no check-in of a branch that beats, as after a restore, or at a peer
     /// that has got its key late. Such a branch can neither be watched nor summoned.
     pub fn lacks_check_in(&self, id: BranchId) -> bool {
-        self.expects_all && self.unexpected.contains(&id)
+        self.expects_all && self.unexpected.get(&id).is_some_and(|calls| *calls > 0)
     }
 
-    /// Notes that the branch was told to check in. Once is enough, even if that check-in fails.
+    /// Notes that the branch was told to check in.
     pub fn called(&mut self, id: BranchId) {
-        self.unexpected.remove(&id);
+        self.unexpected.entry(id).and_modify(|calls| *calls = calls.saturating_sub(1));
+    }
+
+    /// Call this, then [`Self::expect`] for each check-in in the store, then [`Self::end_expecting`].
+    pub fn begin_expecting(&mut self) {
+        self.expects_all = false;
+        self.unexpected = self.latest.keys().map(|id| (*id, CALLS_FOR_A_CHECK_IN)).collect();
+    }
+
+    pub fn end_expecting(&mut self) {
+        self.expects_all = true;
+        self.unexpected.shrink_to_fit();
     }
 
     /// Notes a check-in that promises a sign of life within `every`. If the beats work, the last

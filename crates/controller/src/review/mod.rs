@@ -174,8 +174,9 @@ impl Review<'_> {
                 pulses.expect(row.branch_id, self.now.at, every);
             }
         };
+        locked(self.pulses).begin_expecting();
         database.read(|tx| ledgers::for_each_beating(tx, expect))?;
-        locked(self.pulses).expects_all = true;
+        locked(self.pulses).end_expecting();
         self.run(database)
     }
 

@@ -260,7 +260,7 @@ fn what_a_hub_relays_is_muted_by_label_stays_acknowledged_and_passes_a_gate_only
         Gate { since, now: crate::now(), interval: None }.objection(&ledger, None)
     };
     verdict(None);
-    assert!(objection().unwrap().ends_with("upgrade the hub"));
+    assert!(objection().unwrap().starts_with("its hub reports no check-in"));
     verdict(Some(60_000));
     let moved = AlarmEvent { alarm: Alarm::Moved, ..event("H1", 1, Raised) };
     relay(moved.clone());
