@@ -29,6 +29,8 @@ use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 /// An init goes on with its shutdown after so long.
 const QUIT_TIMEOUT: Duration = Duration::from_secs(600);
+/// A supervisor that stays hung must not hold up the shutdown of the box.
+const HUNG_QUIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn service(session: &Session, order: Order) -> Result<()> {
     let service: Option<ServiceStatus> = session.ask(Request::Order(order), LONG_TIMEOUT)?;
@@ -86,15 +88,15 @@ pub fn quit(session: &Session) -> Result<()> {
     kill(Pid::from_raw(pid), Signal::SIGTERM)
         .map_err(std::io::Error::from)
         .context("cannot signal the supervisor")?;
-    let began = Instant::now();
-    while supervisor.is_alive() {
-        ensure!(began.elapsed() < QUIT_TIMEOUT, "the supervisor is still stopping");
+    let deadline = Instant::now() + if hang.is_some() { HUNG_QUIT_TIMEOUT } else { QUIT_TIMEOUT };
+    while supervisor.is_alive() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(25));
     }
-    // An init kills a supervisor that hangs, which leaves the services running.
+    // Even if it has ended, its init may have killed it, which leaves the services running.
     if let Some(hang) = hang {
-        return Err(hang.context("the supervisor has ended, but may not have stopped the services"));
+        return Err(hang.context("the supervisor may not have stopped the services"));
     }
+    ensure!(!supervisor.is_alive(), "the supervisor is still stopping");
     session.report(&(), |()| "Stopped".into())
 }
 

@@ -161,15 +161,10 @@ fn quit_signals_a_supervisor_that_hangs_and_claims_no_success() {
         let mut branch = Branch::new(Branch::APP);
         branch.start();
         let app = branch.running("app");
-        let pid = branch.pid();
-        signal(pid, nix::sys::signal::SIGSTOP);
-        let killing = std::thread::spawn(move || {
-            let pending = || sh(&format!("grep ShdPnd /proc/{pid}/status"));
-            until("a pending SIGTERM", || pending().trim().ends_with("4000"));
-            kill(pid);
-        });
+        signal(branch.pid(), nix::sys::signal::SIGSTOP);
         branch.vsup("quit").refused(3, "may not have stopped the services");
-        killing.join().unwrap();
         assert!(is_alive(app));
+        signal(branch.pid(), nix::sys::signal::SIGCONT);
+        until("the late stop", || !is_alive(app) && !is_alive(branch.pid()));
     });
 }

@@ -198,3 +198,25 @@ impl Pulses {
         self.untold.iter_mut().for_each(|untold| untold.push((id, pulse)));
     }
 }
+
+#[test]
+fn a_branch_that_beats_with_no_stored_check_in_is_called_three_times_by_each_leader() {
+    let [stored, missing] = [1, 2].map(|byte| BranchId::from_bytes([byte; 8]));
+    let every = Duration::from_secs(60);
+    let mut pulses = Pulses::default();
+    for id in [stored, missing] {
+        pulses.hear(id, Pulse::new(Moment(1), every, IS_HEARD | IS_BEAT));
+    }
+    for _leader in 0..2 {
+        pulses.begin_expecting();
+        assert!(!pulses.lacks_check_in(stored), "the store has yet to be read");
+        pulses.expect(stored, Moment(2), every);
+        pulses.end_expecting();
+        assert!(!pulses.lacks_check_in(stored));
+        for _call in 0..3 {
+            assert!(pulses.lacks_check_in(missing));
+            pulses.called(missing);
+        }
+        assert!(!pulses.lacks_check_in(missing));
+    }
+}
