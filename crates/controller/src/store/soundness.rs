@@ -16,6 +16,7 @@ pub fn verify(tx: &Tx) -> Result<()> {
     let sound = super::empty(0)?;
     ensure!(sound.read(columns)?.is_subset(&columns(tx)?), Damaged);
     ensure!(sound.read(checks)?.is_subset(&checks(tx)?), Damaged);
+    ensure!(sound.read(references)?.is_subset(&references(tx)?), Damaged);
     for page in branches::ids(tx, "TRUE", ())?.chunks(ledgers::PAGE) {
         ledgers::load(tx, page)?;
     }
@@ -30,6 +31,12 @@ pub fn verify(tx: &Tx) -> Result<()> {
 fn columns(tx: &Tx) -> Result<HashSet<String>> {
     let select = "SELECT json_array(t.name, c.name, c.type, c.\"notnull\", c.dflt_value, c.pk)
         FROM sqlite_schema t JOIN pragma_table_info(t.name) c WHERE t.type = 'table'";
+    Ok(tx.select(select, ())?.into_iter().collect())
+}
+
+fn references(tx: &Tx) -> Result<HashSet<String>> {
+    let select = r#"SELECT json_array(t.name, f."from", f."table", f."to", f.on_delete)
+        FROM sqlite_schema t JOIN pragma_foreign_key_list(t.name) f WHERE t.type = 'table'"#;
     Ok(tx.select(select, ())?.into_iter().collect())
 }
 

@@ -60,12 +60,13 @@ fn damage_anywhere_in_one_file_loses_no_key_and_stops_no_command() {
     let files = [STORE, CACHE].map(|name| (name, host.bytes(name)));
     let mut losses = Vec::new();
     for (name, sound) in &files {
-        // Most of a page is unused.
-        let used: Vec<_> = (0..sound.len()).filter(|at| sound[*at] != 0).collect();
         for seed in vsup_testing::seeds(0..100) {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut damaged = sound.clone();
-            let at = *rng.choice(&used).unwrap();
+            // Most of a page is unused. Drawn in this way, a seed's place does not shift with the
+            // random keys.
+            let mut places = std::iter::repeat_with(|| rng.usize(..sound.len()));
+            let at = places.find(|at| sound[*at] != 0).unwrap();
             if seed % 10 == 0 {
                 damaged.truncate(at);
             } else {
@@ -104,6 +105,26 @@ fn a_branch_that_a_damaged_index_hides_can_still_be_revoked() {
     host.write(STORE, &bytes);
     host.revoke("hidden");
     assert_eq!(host.names(), ["A", "B"]);
+}
+
+#[test]
+fn damage_to_any_reference_or_check_in_the_schema_is_repaired() {
+    let host = host();
+    let sound = host.bytes(STORE);
+    let cache = host.bytes(CACHE);
+    for (word, offset) in [("REFERENCES branches", 14), (" IN ('", 0)] {
+        let has_word = |at: &usize| sound[*at..].starts_with(word.as_bytes());
+        let places: Vec<_> = (0..sound.len()).filter(has_word).collect();
+        assert!(!places.is_empty());
+        for at in places {
+            let mut damaged = sound.clone();
+            damaged[at + offset] ^= 4;
+            std::fs::remove_dir_all(host.path("state")).unwrap();
+            host.write(CACHE, &cache);
+            host.write(STORE, damaged);
+            assert_eq!(enrolment_after_commands(&host).unwrap().branches.len(), 2);
+        }
+    }
 }
 
 #[test]
