@@ -60,8 +60,9 @@ impl Appliance {
         let lock = File::create(format!("{PREPARED}.lock")).unwrap();
         lock.lock().unwrap();
         let script = shipped("tests/vm/guest/appliance");
-        let stamp = sh(&format!("cat '{PACKAGES}'/vsup-branch_*.deb '{IMAGE}/stamp' | sha256sum"))
-            + &script;
+        let stamp =
+            sh(&format!("cat '{PACKAGES}'/vsup-branch_*_amd64.deb '{IMAGE}/stamp' | sha256sum"))
+                + &script;
         if std::fs::read_to_string(format!("{PREPARED}/stamp")).is_ok_and(|found| found == stamp) {
             return;
         }
@@ -72,7 +73,7 @@ impl Appliance {
             self.controller.enroll(NAME) + "wans: [{interface: enp0s2, address: dhcp}]\n",
         );
         sh(&format!(
-            "cd {DIR}; chmod +x parts/main; cp '{PACKAGES}'/vsup-branch_*.deb parts/vsup-branch.deb
+            "cd {DIR}; chmod +x parts/main; cp '{PACKAGES}'/vsup-branch_*_amd64.deb parts/vsup-branch.deb
              tar -cf parts.tar -C parts .; cp /usr/share/OVMF/OVMF_VARS_4M.fd firmware
              for disk in esp disk; do qemu-img create -qf qcow2 -F raw -b '{IMAGE}'/$disk $disk; done"
         ));
