@@ -110,10 +110,29 @@ impl Store {
     /// Recreates any of the store's SQLite files that was deleted while this process had it open,
     /// from the content that the open connection can still read.
     pub fn write_back(&self) -> Result<()> {
-        if self.config.database.is_none() {
-            self.database.write_back()?;
+        let is_shared = self.config.database.is_some();
+        let database = if is_shared { Ok(()) } else { self.database.write_back() };
+        let cache = self.cache.write_back();
+        let outbox = self.outbox.database.write_back();
+        // A damaged file cannot be written back. Once it is closed, it is made anew as a missing
+        // one is. The database and the cache each need the other for that.
+        let has_database = is_shared || store_path(&self.config).exists();
+        let has_cache = cache_path(&self.config).exists();
+        let files = [
+            (&self.database, database, has_cache),
+            (&self.cache, cache, has_database),
+            (&self.outbox.database, outbox, true),
+        ];
+        for (file, outcome, can_be_made_anew) in files {
+            match outcome {
+                Err(error) if error.is::<sql::Damaged>() && can_be_made_anew => {
+                    tracing::warn!("{error:#}");
+                    file.disconnect();
+                }
+                outcome => outcome?,
+            }
         }
-        self.cache.write_back().and(self.outbox.database.write_back())
+        Ok(())
     }
 
     /// Applies the outbox (what arrived while the database was unavailable) to the database, and

@@ -140,7 +140,7 @@ impl Connection {
         atomic::make_dir(path.parent().unwrap_or(path), 0o700, Durability::PowerCut)?;
         let fill = |draft: &Path| -> Result<()> {
             let file = atomic::create(draft)?;
-            self.open.execute("VACUUM INTO ?", [draft.to_string_lossy()])?;
+            self.open.execute("VACUUM INTO ?", [draft.to_string_lossy()]).map_err(described)?;
             Ok(file.sync_all()?)
         };
         let written = Draft::make(atomic::with_suffix(path, ".back"), fill).and_then(|draft| {

@@ -8,6 +8,7 @@ use vsup_model::login_report::Piece;
 use vsup_model::time::WallTime;
 
 use super::{Host, event, posted};
+use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::{Branch, Enrolment};
 use crate::operations::lists::ListBranches;
 use crate::operations::logins::NoteLogin;
@@ -15,7 +16,10 @@ use crate::operations::orders::Acknowledge;
 use crate::operations::sessions::ListSessions;
 use crate::operations::tokens::CreateToken;
 use crate::operations::{ErrorKind, Role};
-use crate::store::{backups, enrolment, recordings};
+use crate::policy::signs::Outcome;
+use crate::store::arrivals::{Arrival, Content};
+use crate::store::outbox::Entry;
+use crate::store::{Verify, backups, enrolment, recordings};
 
 const STORE: &str = "state/store.sqlite";
 const CACHE: &str = "state/cache.sqlite";
@@ -124,6 +128,29 @@ fn damage_to_any_reference_or_check_in_the_schema_is_repaired() {
             host.write(STORE, damaged);
             assert_eq!(enrolment_after_commands(&host).unwrap().branches.len(), 2);
         }
+    }
+}
+
+#[test]
+fn a_file_that_is_damaged_and_then_deleted_under_a_controller_is_made_anew() {
+    let entry = || {
+        let audit = Content::Audit(AuditEntry::about_fleet("noc", "exported".into()));
+        Entry::new(Arrival::now(audit), &Outcome::default())
+    };
+    for name in [STORE, CACHE, "state/outbox.sqlite"] {
+        let host = host();
+        let before = host.enrolment();
+        let store = host.open();
+        store.outbox.add(&[entry()]).unwrap();
+        store.cache.write(|_| Ok(())).unwrap();
+        store.database.write(|_| Ok(())).unwrap();
+        host.write(name, &host.bytes(name)[..5000]);
+        std::fs::remove_dir_all(host.path("state")).unwrap();
+        store.connect(Verify::Everything).unwrap();
+        store.outbox.add(&[entry()]).unwrap();
+        assert!(host.path(name).exists(), "{name}");
+        drop(store);
+        assert_eq!(host.enrolment(), before, "{name}");
     }
 }
 
