@@ -488,6 +488,8 @@ fn a_box_is_approved_in_a_browser_on_one_member_and_joins_through_another() {
         until("the rejection", || !browser.text("#boxes").contains(hostile));
         browser.until_text("#boxes", &fingerprint);
         browser.click(&format!("#box-{fingerprint} [name=name]"));
+        // However soon after the rejection, what follows typing is no second tap.
+        browser.value("Date.now = () => Number(sessionStorage.submitted)");
         browser.press(&format!("Harbour 1{}", Browser::ENTER));
         browser.until_text("h1", "Harbour 1");
         fleet.until_all_list("Harbour 1", |listed| listed["rescuable"] == true);

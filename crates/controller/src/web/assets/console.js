@@ -158,6 +158,8 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("input", ({ target }) => {
+  // Whoever types means the next submit, however soon it comes.
+  sessionStorage.removeItem("submitted");
   if (target.dataset.draft) sessionStorage.setItem(target.dataset.draft, target.value);
 });
 
