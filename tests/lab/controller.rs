@@ -100,6 +100,18 @@ fn a_branch_keeps_its_address_across_reboots_of_either_side_until_the_pool_chang
 }
 
 #[test]
+fn a_tunnel_is_listed_from_the_first_moment_after_a_reload() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("");
+        let _branch = controller.called_by("B1", Host::BRANCH);
+        for _ in 0..10 {
+            controller.reload_with(Controller::MAIN);
+            assert_eq!(controller.branches()[0]["connected"], true);
+        }
+    });
+}
+
+#[test]
 fn tunnels_outlive_a_crash_or_reload_of_the_controller_and_a_dead_charon_is_replaced() {
     lab(|| {
         let (mut controller, _switch) = Controller::main("");

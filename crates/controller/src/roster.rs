@@ -43,6 +43,8 @@ pub struct Roster {
     /// Those who wait in [`Self::catch_up_with_charon`], and the signal that one has been added.
     pub catching_up: RefCell<Vec<oneshot::Sender<()>>>,
     pub has_catch_up: Notify,
+    /// Whether charon is from an earlier controller process, and so may have tunnels from the start.
+    pub has_adopted_charon: Cell<bool>,
 }
 
 impl Roster {

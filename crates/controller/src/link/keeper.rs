@@ -34,6 +34,8 @@ const POLL_EVERY: Duration = Duration::from_millis(500);
 /// The shortest pause between two polls of the database. When changes come in a burst, the pause
 /// makes the keeper read more of them in each poll, instead of polling more often.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+/// How long a controller that starts waits for an adopted charon to list its tunnels.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 const BACKUP_CHECK: Duration = Duration::from_secs(3600);
 const BACKUP_RETRY: Duration = Duration::from_secs(60);
 const LEADER: &str = "leader";
@@ -86,6 +88,11 @@ impl Keeper {
     async fn run(self: Rc<Self>) {
         let store = self.link.store.clone();
         let mut unreceipted = blocking(move || unreceipted(&store)).await.unwrap_or_default();
+        // The first write replaces this controller's stored tunnels, and readers wait for it. If
+        // that came before charon's list, a reload would show every branch without its tunnel.
+        if self.roster.has_adopted_charon.get() {
+            let _ = timeout(LISTING_TIMEOUT, self.roster.catch_up_with_charon()).await;
+        }
         let mut last_warnings = Vec::new();
         loop {
             let Err(error) = self.serve(&mut unreceipted, &mut last_warnings).await;

@@ -24,7 +24,7 @@ use crate::store::{Store, Verify, audit, enrolment, members};
 
 /// How long an operation waits for the running controller to switch between the database and its
 /// local copy of the data.
-const SWITCH_TIMEOUT: Duration = Duration::from_secs(6);
+const SWITCH_TIMEOUT: Duration = Duration::from_secs(9);
 
 pub struct Call<'a> {
     operations: &'a Operations,

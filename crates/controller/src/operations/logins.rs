@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
+use tokio::time::timeout;
 use vsup_host::store::locked;
 use vsup_model::alarm::Alarm;
 use vsup_model::time::{WallTime, brief};
@@ -39,6 +40,7 @@ const SUMMONS: &str = "15m";
 const ROUTINE_TUNNEL: Duration = Duration::from_secs(20);
 /// How long after its admission a box may take to hear of that, and to check in.
 const FIRST_CHECK_IN: Duration = Duration::from_secs(120);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Gets a branch ready for a login, and summons it if it has no tunnel. Repeat this until the
 /// answer says that the branch is ready.
@@ -84,6 +86,10 @@ impl Operation for PrepareLogin {
     fn run(self, call: &mut Call) -> Result<Prepared, Error> {
         let actor = call.actor;
         let name = &self.name;
+        // A tunnel that has just opened may still wait to be stored. A stuck store stops no login.
+        if let Some(link) = call.link() {
+            let _ = Handle::current().block_on(timeout(FLUSH_TIMEOUT, link.flush()));
+        }
         let (ledger, tunnel, pulse, now) = call.view(|tx, vantage| {
             let (ledger, tunnel) = locate(tx, vantage, actor, name)?;
             let pulse = locked(&vantage.pulses).get(ledger.subject.id);

@@ -83,6 +83,7 @@ impl Responder {
             charon =
                 record.charon.clone().and_then(|record| Charon::adopt(&gateway.reaper, record));
         });
+        gateway.roster.has_adopted_charon.set(charon.is_some());
         let unwanted = match gateway.config.tunnel.esp {
             Esp::Auto => None,
             Esp::Kernel => Some(EspIn::Userspace),
