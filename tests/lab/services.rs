@@ -115,7 +115,8 @@ fn a_slow_start_kills_nothing_but_a_missed_start_timeout_counts() {
         assert_eq!(status.state("slow"), "starting");
         write("go", "");
         assert_eq!(Some(branch.running("slow")), pid);
-        assert_eq!(pids_of("sleep"), [pid.unwrap()]);
+        // The shell says that it is ready before it becomes `sleep`.
+        until("only the slow one's process", || pids_of("sleep") == [pid.unwrap()]);
     });
 }
 
