@@ -13,6 +13,7 @@ mod bad_paths;
 mod bad_release;
 mod boot;
 mod boot_key;
+mod box_swaps;
 mod broken_box;
 mod broken_systems;
 mod bundle;
