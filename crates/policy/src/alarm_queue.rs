@@ -112,6 +112,18 @@ impl Queue {
         }
     }
 
+    /// Drops each refused event that a later event of its alarm follows, under any branch name.
+    /// This is for a consumer that gets all of the queue's events under one name.
+    pub fn drop_refused_under_other_names(&mut self) {
+        let is_replaced = |place: &u64| {
+            let mut alarms = self.undelivered.range(place..).map(|(_, event)| event.alarm);
+            alarms.next().is_some_and(|refused| alarms.any(|later| later == refused))
+        };
+        for place in Vec::from_iter(self.refused.keys().copied().filter(is_replaced)) {
+            self.remove(place);
+        }
+    }
+
     pub fn undelivered(&self) -> &BTreeMap<u64, AlarmEvent> {
         &self.undelivered
     }

@@ -288,6 +288,7 @@ impl Alarms {
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
         let ControllerQueue { queue, told } =
             self.controllers.entry(connection.controller.clone()).or_default();
+        queue.drop_refused_under_other_names();
         // A tunnel that carries traffic only one way is detected by counting unanswered re-sends.
         // If no alarm is active there would be none, so re-send the first undelivered event
         // instead.

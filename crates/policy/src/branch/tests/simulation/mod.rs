@@ -85,6 +85,16 @@ fn a_service_that_a_reload_leaves_without_a_need_stops_first() {
 }
 
 #[test]
+fn a_refused_event_does_not_follow_a_later_one_that_has_another_branch_name() {
+    assert_keep_the_rules(&[36_225, 191_418]);
+}
+
+#[test]
+fn a_drill_that_waits_for_its_turn_still_clears_the_alarm() {
+    assert_keep_the_rules(&[38_411, 165_219, 211_990]);
+}
+
+#[test]
 fn a_seed_replays_step_for_step() {
     assert_eq!(last_lines(1, usize::MAX), last_lines(1, usize::MAX));
     assert_ne!(last_lines(1, usize::MAX), last_lines(2, usize::MAX));

@@ -85,10 +85,12 @@ impl Simulation {
         // Wait long enough for what was already on its way to happen.
         self.run_until(MINUTE, |_| false)?;
         self.run_until(3 * HOUR, settled)?;
-        if settled(self) && self.status.alarms.active.contains(&Alarm::RescueNotReady) {
+        let is_ready =
+            |simulation: &Self| !simulation.status.alarms.active.contains(&Alarm::RescueNotReady);
+        if settled(self) && !is_ready(self) {
             // Only a drill that passes clears the alarm of one that failed.
             self.order(Order::Drill)?;
-            self.run_until(3 * HOUR, settled)?;
+            self.run_until(3 * HOUR, |simulation| settled(simulation) && is_ready(simulation))?;
         }
         let mut lasting = Vec::new();
         if self.status.alarms.active.contains(&Alarm::RolledBack) {
