@@ -131,6 +131,8 @@ impl Intake {
         let instance = request.headers().get(INSTANCE_HEADER).and_then(|value| value.to_str().ok());
         let instance = instance.filter(|instance| instance.len() <= 128).map(String::from);
         let body = read_body(request).await?;
+        // Otherwise a controller that is still starting would answer as if its database were away.
+        self.link.settled_standing().await;
         // Check again: the branch may have been revoked while it was sending the body.
         let sender = self.sender(peer).await.ok_or_else(outside)?;
         if path == LOGINS_PATH {
@@ -196,6 +198,7 @@ impl Intake {
         let is_reported = |(): &()| self.roster.branches.borrow().joiner_at(peer).is_some();
         let _ = tokio::time::timeout(REPORT_LAG, connects.wait_for(is_reported)).await;
         let body = read_body(request).await?;
+        self.link.settled_standing().await;
         let joiner = self.roster.branches.borrow().joiner_at(peer).cloned();
         let joiner = joiner.ok_or_else(|| forbidden("boxes join only through a join tunnel"))?;
         Ok(in_json(&self.joins.answer(joiner, &body).await?))

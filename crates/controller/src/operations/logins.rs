@@ -86,7 +86,7 @@ impl Operation for PrepareLogin {
     fn run(self, call: &mut Call) -> Result<Prepared, Error> {
         let actor = call.actor;
         let name = &self.name;
-        // A tunnel that has just opened may still wait to be stored. A stuck store stops no login.
+        // A tunnel that has just opened may still wait to be stored.
         if let Some(link) = call.link() {
             let _ = Handle::current().block_on(timeout(FLUSH_TIMEOUT, link.flush()));
         }
