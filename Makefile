@@ -60,13 +60,17 @@ target/xterm/xterm.js: packaging/xterm/package-lock.json
 	@packaging/install-tools npm
 	packaging/install-xterm target/xterm
 
+# The tests with this in their names have a limit that holds only while nothing else runs.
+TIMED = on_all_within_a_second
+
 test-long:
 	@packaging/install-tools test
 	rm -rf $(RELEASED_DIR)/src && mkdir -p $(RELEASED_DIR)
 	git archive $(RELEASED) | tar -x -C $(RELEASED_DIR)
 	grep -q '^\[workspace]' $(RELEASED_DIR)/Cargo.toml || echo '[workspace]' >>$(RELEASED_DIR)/Cargo.toml
 	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
-	$(MAKE) test ONLY='--ignored --skip one_image:: --skip broken_systems:: --skip no_systemd::'
+	$(MAKE) test ONLY='--ignored --skip one_image:: --skip broken_systems:: --skip no_systemd:: --skip $(TIMED)'
+	cargo test --locked --workspace --test lab $(RUNNER) -- --ignored --test-threads 1 $(TIMED)
 
 # A client generated from the OpenAPI document, and schemathesis. Both are among the long tests too.
 test-api: api-tools
