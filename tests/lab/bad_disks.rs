@@ -227,15 +227,23 @@ fn a_crash_loop_is_kept_off_the_disk_and_still_shown() {
 
 #[test]
 fn a_controller_whose_store_is_read_only_still_says_that_a_branch_is_silent() {
-    lab(|| {
+    let cases = || ["the branch ends later", "nothing waits to be stored"].map(String::from).into();
+    labs(cases, |case| {
         let disk = Disk::at("main/state");
         let consumer = "alarms: [{webhook: 'http://127.0.0.1:8080/'}]\n";
         let (controller, _switch) = Controller::main(&[consumer, Controller::CHECK_IN].concat());
         let sink = Sink::start(&controller.host, "127.0.0.1:8080");
         let mut branch = controller.checked_in_by("A", Host::BRANCH);
+        let is_idle = case == "nothing waits to be stored";
+        if is_idle {
+            branch.end(SIGTERM);
+            controller.until_listed("A", |listed| listed["connected"] == false);
+        }
         disk.lock("store.sqlite store.sqlite-wal", true);
         controller.until_alone();
-        branch.end(SIGKILL);
+        if !is_idle {
+            branch.end(SIGKILL);
+        }
         sink.got("branch-silent", "raised");
 
         disk.lock("store.sqlite store.sqlite-wal", false);

@@ -190,7 +190,9 @@ impl Keeper {
         let store = self.link.store.clone();
         blocking(move || {
             let config = &store.config;
-            store.database.write(|tx| members::join(tx, config))?;
+            store
+                .database
+                .write(|tx| members::join(tx, config).and_then(|()| fleet::prove_writable(tx)))?;
             store.replay()?;
             let events =
                 unreceipted.into_iter().map(|delivery| (delivery.consumer, delivery.event));

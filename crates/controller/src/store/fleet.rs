@@ -82,6 +82,12 @@ pub fn renew_channel_key(tx: &Tx) -> Result<()> {
     tx.execute("UPDATE fleet SET channel_key = $1", SigningKey::random()?)
 }
 
+/// Makes a change that means nothing, so that the commit fails if the store takes no writes. SQLite
+/// commits a transaction that changes nothing even then.
+pub fn prove_writable(tx: &Tx) -> Result<()> {
+    new_ids(tx, 1).map(drop)
+}
+
 /// Reserves `count` consecutive row ids, higher than any given out before. The caller may use only
 /// the first `count` numbers of the returned range.
 pub fn new_ids(tx: &Tx, count: usize) -> Result<std::ops::RangeFrom<i64>> {
